@@ -35,7 +35,7 @@ CPU_MODULE = $(CMAKE) -S . -DJAXNORM_CUDA=0 -Dnanobind_DIR=$$($(BIN)/python -m n
 TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
                   --xla_cpu_parallel_codegen_split_count=1
 PYTEST := XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/python -m pytest -n auto
-KERNEL_TESTS := tests/test_conformance.py tests/test_handlers.py
+KERNEL_TESTS := tests/functions/test_conformance.py tests/cpu/test_handlers.py
 # Without these, page faults on fresh results swamp every contender's time.
 STEADY_MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1 MALLOC_TRIM_THRESHOLD_=100000000000
 ONLY_AVX2 := JAXNORM_CPU_ISA=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 ATEN_CPU_CAPABILITY=avx2 \
@@ -54,7 +54,7 @@ ifeq ($(PLUGIN),)
 else
 	if $(BIN)/python -c 'import sys, jaxnorm._cuda as c; sys.exit(c.probe() or None)'; \
 	then $(PYTEST) $(ARGS); \
-	else $(PYTEST) tests/test_conformance.py -k xla && JAX_PLATFORMS=cpu $(PYTEST) $(ARGS); fi
+	else $(PYTEST) tests/functions/test_conformance.py -k xla && JAX_PLATFORMS=cpu $(PYTEST) $(ARGS); fi
 endif
 
 test-large: build $(VENV)/.has-dev
@@ -82,18 +82,13 @@ notebooks: build $(VENV)/.has-dev
 	$(BIN)/python notebooks/run.py $(ARGS)
 
 soak: build emulator $(VENV)/.has-dev
-	JAXNORM_TRIALS=$${JAXNORM_TRIALS:-10000} $(PYTEST) tests/test_properties.py \
-		tests/test_transform_stacks.py tests/test_fuse_programs.py $(ARGS)
+	JAXNORM_TRIALS=$${JAXNORM_TRIALS:-10000} $(PYTEST) tests/functions/test_properties.py \
+		tests/transforms/test_transform_stacks.py tests/fuse/test_fuse_programs.py $(ARGS)
 
-sanitize: build $(VENV)/.has-dev
+sanitize: $(VENV)/.has-build
 	$(WITH_NVCC) $(CMAKE) -S tests/emulator -B build/sanitized -DJAXNORM_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitized
-	$(CPU_MODULE) -B build/sanitized-cpu -DJAXNORM_SANITIZE=ON -DJAXNORM_UNSANITIZED='$(UNSANITIZED)'
-	$(BIN)/cmake --build build/sanitized-cpu
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ASAN_OPTIONS=detect_leaks=0 JAXNORM_TEST_EMULATOR=build/sanitized \
-	    JAXNORM_TEST_CPU=build/sanitized-cpu \
-	    $(PYTEST) --capture=sys $(KERNEL_TESTS) tests/cuda/test_cuda_tiers.py -k 'not xla' $(ARGS)
+	printf '%s\n' 0 1000000 | xargs -n 1 -P 2 build/sanitized/random_calls $${JAXNORM_TRIALS:-1000}
 
 # Needs Debian's clang.
 portability: build $(VENV)/.has-dev
@@ -111,10 +106,10 @@ arm: build/arm/python $(VENV)/.has-dev
 	rm -rf build/arm/site/jaxnorm && cp -r jaxnorm build/arm/site
 	cp build/arm/module/_cpu*.so build/arm/site/jaxnorm/_cpu.so
 	XLA_FLAGS='$(TEST_XLA_FLAGS)' JAXNORM_TEST_DEVICES=1 build/arm/python -m pytest \
-	    tests/test_conformance.py -k cpu-baseline $(ARGS)
+	    tests/functions/test_conformance.py -k cpu-baseline $(ARGS)
 
-build/arm/python: tests/arm.sh | $(VENV)/.has-build
-	bash tests/arm.sh build/arm
+build/arm/python: tools/arm.sh | $(VENV)/.has-build
+	bash tools/arm.sh build/arm
 
 wheel: $(VENV)/.has-build
 	bash tools/wheels.sh
@@ -130,7 +125,7 @@ $(CUDA12)/bin/nvcc:
 	micromamba create --yes --quiet --prefix $(abspath $(CUDA12)) --channel conda-forge cuda-nvcc=12.0
 
 install-check: $(VENV)/.has-dev
-	bash tests/install_check.sh
+	bash tools/install_check.sh
 
 build: $(VENV)/.built
 
@@ -164,4 +159,4 @@ $(VENV)/.built: $(VENV)/.has-build $(NATIVE)
 	    -Cbuild-dir=build/package --editable .
 	touch $@
 
-include tests/gpu_check.mk
+include tools/gpu_check.mk

@@ -1,5 +1,6 @@
 """One layer, as each library runs it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -213,11 +214,22 @@ def torch_runner(work: Work, arrays: list[jax.Array], compiled: bool) -> Runner:
 
 
 def kernel_runner(work: Work, arrays: list[jax.Array], *, fused=True, tier=None) -> Runner:
-    forced = tier and dataclasses.replace(loader.load("cuda"), variant=TIERS[tier])
     # "native" fails, where the default would fall back and time something else.
     implementation = None if (work.mode, work.platform) == ("inference", "cpu") else "native"
-    with jaxnorm.default_implementation(implementation), loader.override(forced):
-        return layer_runner(work, arrays, jaxnorm.linen, fused)
+    with jaxnorm.default_implementation(implementation):
+        run = layer_runner(work, arrays, jaxnorm.linen, fused)
+    if not tier:
+        return run
+
+    @contextlib.contextmanager
+    def forced():  # a setting of the process, which the other contenders must not get
+        loader.module("cuda").force_tier(TIERS[tier])
+        yield
+        loader.module("cuda").force_tier(0)
+
+    in_tier = forced()(run)
+    in_tier.outputs = forced()(run.outputs)
+    return in_tier
 
 
 def runner(name: str, work: Work, arrays: list[jax.Array]) -> Runner:

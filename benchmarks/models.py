@@ -12,9 +12,12 @@ import jaxnorm.linen
 class Block(nn.Module):
     layers: str
     dtype: str = "float32"
+    frozen: bool = False  # batch norm takes its running statistics
 
     def norm(self, kind, x, activation, residual=None, pre_bias=None, **options):
         options["dtype"] = self.dtype
+        if kind == "BatchNorm":
+            options["use_running_average"] = self.frozen
         if self.layers == "jaxnorm":
             extra = {} if pre_bias is None else {"pre_bias": pre_bias}
             layer = getattr(jaxnorm.linen, kind)(activation=activation, **options)
@@ -25,10 +28,11 @@ class Block(nn.Module):
         return activation(y) if activation else y
 
     def conv(self, x, features, size, stride=1, bias=False):
-        return nn.Conv(features, (size, size), stride, use_bias=bias, dtype=self.dtype)(x)
+        window = (size,) * (x.ndim - 2)
+        return nn.Conv(features, window, stride, use_bias=bias, dtype=self.dtype)(x)
 
     def batch_norm(self, x, residual=None):
-        return self.norm("BatchNorm", x, nn.relu, residual, use_running_average=False)
+        return self.norm("BatchNorm", x, nn.relu, residual)
 
     def bottleneck(self, x):
         channels = x.shape[-1]

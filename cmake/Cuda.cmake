@@ -21,9 +21,10 @@ include(xla_ffi/cuda/sources.cmake)
 add_library(jaxnorm_cuda STATIC ${JAXNORM_CUDA_KERNELS} ${JAXNORM_CUDA_HOST_SOURCES})
 target_link_libraries(jaxnorm_cuda PUBLIC jaxnorm_common)
 target_include_directories(jaxnorm_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# Without --threads, the largest file would keep one core busy long after the others are done.
 # Flushing float32 denormals, as XLA does on CPU, halves the instructions of a sigmoid.
 target_compile_options(jaxnorm_cuda PRIVATE
-                       "$<$<COMPILE_LANGUAGE:CUDA>:--ftz=true;-Xfatbin=-compress-all>")
+                       "$<$<COMPILE_LANGUAGE:CUDA>:--ftz=true;--threads=2;-Xfatbin=-compress-all>")
 # A compiler's error does not say how to do without CUDA, so this launcher adds that.
 set_property(TARGET jaxnorm_cuda PROPERTY CUDA_COMPILER_LAUNCHER
              sh "${CMAKE_CURRENT_LIST_DIR}/explain_cuda_failure.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})

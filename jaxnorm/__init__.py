@@ -3,14 +3,14 @@
 The layers are in `jaxnorm.linen`, `jaxnorm.nnx`, `jaxnorm.equinox` and `jaxnorm.keras`.
 """
 
-from jaxnorm._config import default_implementation
-from jaxnorm._export import export_checks
-from jaxnorm._functions import batch_norm, group_norm, instance_norm, moments, normalize
+from jaxnorm._api.export import export_checks
+from jaxnorm._api.functions import batch_norm, group_norm, instance_norm, moments, normalize
+from jaxnorm._api.moments import Moments, merge_moments
+from jaxnorm._api.row_functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxnorm._api.running import update_running
+from jaxnorm._core.config import default_implementation
 from jaxnorm._fuse.report import explain
 from jaxnorm._fuse.transform import fuse
-from jaxnorm._moments import Moments, merge_moments
-from jaxnorm._row_functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from jaxnorm._running import update_running
 
 __version__ = "0.1.0"
 

@@ -75,7 +75,7 @@ def main() -> int:
     passed = _check("cpu", jax.devices("cpu")[0])
     if passed:
         names = loader.instruction_sets()
-        print(f"instruction set: {names[loader.load('cpu').variant - 1]}, of {names}")
+        print(f"instruction set: {loader.module('cpu').instruction_set()}, of {names}")
     if gpus := loader.cuda_devices():
         return int(not (_check("cuda", gpus[0]) and passed))
     try:

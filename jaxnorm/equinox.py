@@ -11,15 +11,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxnorm import _call
+from jaxnorm._api import call
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import FLOAT_TYPES
-from jaxnorm._modules import result_dtype
+from jaxnorm._layers.modules import result_dtype
 
 __all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 # A layer gets one sample, channels first. `vmap` makes one call of the batch.
-_CHANNELS = _call.Axes((0,))
+_CHANNELS = call.Axes((0,))
 _NO_STATE: Any = object()
 
 
@@ -67,7 +67,7 @@ class BatchNorm(eqx.nn.BatchNorm):
     def _given(self, x: jax.Array, mean: Any, var: Any, **options: Any) -> jax.Array:
         options.setdefault("dtype", result_dtype(None, x, mean, self.weight))
         operands = _operands(self, x) | Arrays(mean=mean, var=var)
-        return _call.run("apply", _CHANNELS, operands, epsilon=self.eps, **options).y
+        return call.run("apply", _CHANNELS, operands, epsilon=self.eps, **options).y
 
     def _evaluated(self, state: Any) -> tuple[jax.Array, jax.Array]:
         if self.mode == "ema":
@@ -77,7 +77,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         return mean / weight, var / weight
 
     def _batch(self, x: jax.Array, state: Any) -> tuple[jax.Array, eqx.nn.State]:
-        results = _call.run(
+        results = call.run(
             "forward",
             _CHANNELS,
             _operands(self, x),
@@ -90,7 +90,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         return results.y, _stored(state, self.batch_state_index, averages)
 
     def _ema(self, x: jax.Array, state: Any) -> tuple[jax.Array, eqx.nn.State]:
-        batch = _call.run("moments", _CHANNELS, Arrays(x=x), axis_name=self.axis_name)
+        batch = call.run("moments", _CHANNELS, Arrays(x=x), axis_name=self.axis_name)
         old, is_first = state.get(self.ema_state_index), state.get(self.ema_first_time_index)
         mean, var = _blend(self.momentum, old, batch)
         mean, var = jnp.where(is_first, batch.mean, mean), jnp.where(is_first, batch.var, var)
@@ -100,18 +100,18 @@ class BatchNorm(eqx.nn.BatchNorm):
         return y, _stored(state, self.ema_state_index, (mean, var))
 
 
-def _stateless(layer: Any, stock: Any, axes: _call.Axes | None, x: jax.Array, state: Any) -> Any:
+def _stateless(layer: Any, stock: Any, axes: call.Axes | None, x: jax.Array, state: Any) -> Any:
     if axes and _has_kernel(layer, x):
-        y = _call.run("forward", axes, _operands(layer, x), epsilon=layer.eps).y
+        y = call.run("forward", axes, _operands(layer, x), epsilon=layer.eps).y
     else:
         y = stock(x)
     return y if state is _NO_STATE else (y, state)
 
 
-def _whole(layer: Any, x: jax.Array, centered: bool) -> _call.Axes | None:
+def _whole(layer: Any, x: jax.Array, centered: bool) -> call.Axes | None:
     """None for another shape than the layer's, on which Equinox raises."""
     every = tuple(range(x.ndim))
-    return _call.Axes(every, pooled=every, centered=centered) if x.shape == layer.shape else None
+    return call.Axes(every, pooled=every, centered=centered) if x.shape == layer.shape else None
 
 
 class GroupNorm(eqx.nn.GroupNorm):

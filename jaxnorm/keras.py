@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import keras
 
-from jaxnorm import _call, _checks
+from jaxnorm._api import call, checks
+from jaxnorm._api.moments import Moments
+from jaxnorm._api.running import update_running
 from jaxnorm._core.options import Op
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import FLOAT_TYPES
-from jaxnorm._moments import Moments
-from jaxnorm._running import update_running
 
 if keras.config.backend() != "jax":
     raise ImportError(
@@ -37,8 +37,8 @@ def _has_kernel(layer: Any, operands: Arrays) -> bool:
     return operands.x.dtype in FLOAT_TYPES and operands.x.ndim > 0 and layer.epsilon is not None
 
 
-def _run(layer: Any, op: Op, axes: _call.Axes, operands: Arrays, dtype: Any) -> Arrays:
-    return _call.run(op, axes, operands, epsilon=layer.epsilon, dtype=dtype, layer=layer)
+def _run(layer: Any, op: Op, axes: call.Axes, operands: Arrays, dtype: Any) -> Arrays:
+    return call.run(op, axes, operands, epsilon=layer.epsilon, dtype=dtype, layer=layer)
 
 
 def _on_rows(layer: Any, operands: Arrays, dtype: Any, centered: bool) -> jax.Array | None:
@@ -50,7 +50,7 @@ def _on_rows(layer: Any, operands: Arrays, dtype: Any, centered: bool) -> jax.Ar
     kept = tuple(range(rank - len(features)))
     if not features or kept + features != tuple(range(rank)):
         return None
-    axes = _call.Axes(features, kept, pooled=features, centered=centered)
+    axes = call.Axes(features, kept, pooled=features, centered=centered)
     return _run(layer, "forward", axes, operands, dtype).y
 
 
@@ -69,7 +69,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> jax.Array:
         operands = _tensors(x=inputs, scale=self.gamma, bias=self.beta)
         shape = operands.x.shape
-        axes = _call.Axes((_checks.axis(self.axis, shape),))
+        axes = call.Axes((checks.axis(self.axis, shape),))
         last = len(shape) - 1
         fits = mask is None or (axes.features == (last,) and len(mask.shape) == last)
         if self.renorm or not fits or not _has_kernel(self, operands):
@@ -101,10 +101,10 @@ class GroupNormalization(keras.layers.GroupNormalization):
 
     def call(self, inputs: Any) -> jax.Array:
         operands = _tensors(x=inputs, scale=self.gamma, bias=self.beta)
-        axis = _checks.axis(self.axis, operands.x.shape)
+        axis = checks.axis(self.axis, operands.x.shape)
         if axis == 0 or not _has_kernel(self, operands):
             return super().call(inputs)
-        axes = _call.Axes((axis,), (0,), self.groups)
+        axes = call.Axes((axis,), (0,), self.groups)
         return _run(self, "forward", axes, operands, self.compute_dtype).y
 
 

@@ -14,13 +14,14 @@ import numpy as np
 from flax import linen
 from jax.typing import ArrayLike
 
-from jaxnorm import _batch_stats, _checks, _modules
-from jaxnorm._batch_stats import State
+from jaxnorm._api import checks
+from jaxnorm._api.functions import Activation
+from jaxnorm._api.moments import Moments
 from jaxnorm._core.options import Implementation, Op
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import Shape, statistics_dtype
-from jaxnorm._functions import Activation
-from jaxnorm._moments import Moments
+from jaxnorm._layers import batch_stats, modules
+from jaxnorm._layers.batch_stats import State
 
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
 
@@ -29,15 +30,15 @@ def _keyword(default: Any) -> Any:
     return dataclasses.field(default=default, kw_only=True)
 
 
-def _with_parameters(layer: Any, x: jax.Array, axes: _modules.Axes) -> tuple[Arrays, np.dtype]:
+def _with_parameters(layer: Any, x: jax.Array, axes: modules.Axes) -> tuple[Arrays, np.dtype]:
     """x, scale and bias, and the result's type. Declares scale first, as Flax does."""
-    shape = list(_modules.feature_shape(axes, x.shape))
+    shape = list(modules.feature_shape(axes, x.shape))
     operands = Arrays(x=x)
     if layer.use_scale:
         operands |= Arrays(scale=layer.param("scale", layer.scale_init, shape, layer.param_dtype))
     if getattr(layer, "use_bias", False):  # RMSNorm has no such field
         operands |= Arrays(bias=layer.param("bias", layer.bias_init, shape, layer.param_dtype))
-    return operands, _modules.result_dtype(layer.dtype, *operands.values())
+    return operands, modules.result_dtype(layer.dtype, *operands.values())
 
 
 class BatchNorm(linen.BatchNorm):
@@ -87,15 +88,15 @@ class BatchNorm(linen.BatchNorm):
         Raises:
           TypeError, ValueError: an argument is wrong, or "native" cannot serve the call.
         """
-        x = _checks.array(x, "x")
-        axes = _modules.batch_axes(self, x.shape)
+        x = checks.array(x, "x")
+        axes = modules.batch_axes(self, x.shape)
         frozen = self._uses_stored_statistics(use_running_average, update_stats)
         initializing = self.is_initializing()
         updating = self.track_running_stats and update_stats and not (frozen or initializing)
         variables = {}
         if self.track_running_stats and (frozen or initializing or updating):
             counted = self.momentum is None and (initializing or updating)
-            variables = self._declare_state(_modules.feature_shape(axes, x.shape), counted)
+            variables = self._declare_state(modules.feature_shape(axes, x.shape), counted)
         state = {name: variable.value for name, variable in variables.items()}
 
         operands, dtype = _with_parameters(self, x, axes)
@@ -103,7 +104,7 @@ class BatchNorm(linen.BatchNorm):
         if frozen:
             operands |= Arrays(mean=state["mean"], var=state["var"])
         op: Op = "apply" if frozen else "forward"
-        y, batch = _modules.run(self, op, axes, operands, dtype, synchronize=not initializing)
+        y, batch = modules.run(self, op, axes, operands, dtype, synchronize=not initializing)
         if updating:
             for name, value in self._next_state(state, batch, x).items():
                 variables[name].value = value
@@ -132,10 +133,10 @@ class BatchNorm(linen.BatchNorm):
     @linen.nowrap
     def _next_state(self, state: State, batch: Moments, x: jax.Array) -> State:
         # Flax's state is promoted with the type in which Flax would have taken the statistics.
-        dtype = _modules.result_dtype(self.dtype, x)
+        dtype = modules.result_dtype(self.dtype, x)
         if self.force_float32_reductions:
             dtype = statistics_dtype(dtype)
-        return _batch_stats.updated(self, _batch_stats.widened(state, dtype), batch)
+        return batch_stats.updated(self, batch_stats.promoted(state, dtype), batch)
 
 
 class GroupNorm(linen.GroupNorm):
@@ -176,12 +177,12 @@ class GroupNorm(linen.GroupNorm):
         Raises:
           TypeError, ValueError: an argument is wrong, or "native" cannot serve the call.
         """
-        x = _checks.array(x, "x")
-        axes = _modules.group_axes(self, x.shape, self.group_size)
+        x = checks.array(x, "x")
+        axes = modules.group_axes(self, x.shape, self.group_size)
         operands, dtype = _with_parameters(self, x, axes)
-        operands = _modules.modulated(operands, modulation, axes)
+        operands = modules.modulated(operands, modulation, axes)
         operands |= Arrays(mask=mask, residual=residual, pre_bias=pre_bias)
-        return _modules.run(self, "forward", axes, operands, dtype)[0]
+        return modules.run(self, "forward", axes, operands, dtype)[0]
 
 
 class InstanceNorm(linen.InstanceNorm):
@@ -201,21 +202,21 @@ class InstanceNorm(linen.InstanceNorm):
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
         """Normalizes x, whose axis 0 is the batch. The arguments and errors are `BatchNorm`'s."""
-        x = _checks.array(x, "x")
-        axes = _modules.instance_axes(self, x.shape)
+        x = checks.array(x, "x")
+        axes = modules.instance_axes(self, x.shape)
         operands, dtype = _with_parameters(self, x, axes)
         operands |= Arrays(mask=mask, residual=residual)
-        return _modules.run(self, "forward", axes, operands, dtype)[0]
+        return modules.run(self, "forward", axes, operands, dtype)[0]
 
 
 def _over_features(
     layer: Any, x: ArrayLike, others: Arrays, modulation: Any, centered: bool
 ) -> jax.Array:
-    x = _checks.array(x, "x")
-    axes = _modules.layer_axes(layer, x.shape, centered=centered)
+    x = checks.array(x, "x")
+    axes = modules.layer_axes(layer, x.shape, centered=centered)
     operands, dtype = _with_parameters(layer, x, axes)
-    operands = _modules.modulated(operands, modulation, axes) | others
-    return _modules.run(layer, "forward", axes, operands, dtype)[0]
+    operands = modules.modulated(operands, modulation, axes) | others
+    return modules.run(layer, "forward", axes, operands, dtype)[0]
 
 
 class LayerNorm(linen.LayerNorm):

@@ -18,12 +18,14 @@ from flax.nnx.nn.dtypes import promote_dtype as _default_promote_dtype
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxnorm import _batch_stats, _checks, _config, _modules
+from jaxnorm._api import checks
+from jaxnorm._api.functions import Activation
+from jaxnorm._api.moments import Moments
+from jaxnorm._core import config
 from jaxnorm._core.options import Implementation
 from jaxnorm._core.roles import Arrays
-from jaxnorm._functions import Activation
 from jaxnorm._fuse.nnx import fuse
-from jaxnorm._moments import Moments
+from jaxnorm._layers import batch_stats, modules
 
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "fuse"]
 
@@ -46,16 +48,14 @@ def _extends(base: type[Any]) -> Callable[[_Constructor], _Constructor]:
 
 
 def _set_options(layer: Any, activation: Activation, implementation: Implementation | None) -> None:
-    _config.requested(implementation)
-    # Programs read these three back as names, and any other function as itself.
-    known, _ = _checks.activation(activation)
-    by_name = known is not None and known.name in ("relu", "silu", "leaky_relu")
-    layer.activation = known.name if known and by_name else activation
+    config.requested(implementation)
+    checks.activation(activation)
+    layer.activation = activation
     layer.implementation = implementation
 
 
 def _operands(
-    layer: Any, x: jax.Array, axes: _modules.Axes, **state: Any
+    layer: Any, x: jax.Array, axes: modules.Axes, **state: Any
 ) -> tuple[Arrays, np.dtype]:
     """x, the state, scale and bias, and the result's type."""
     names = [name for name in ("scale", "bias") if hasattr(layer, name)]  # RMSNorm has no bias
@@ -63,12 +63,12 @@ def _operands(
     roles, values = ("x", *state, *names), (x, *state.values(), *parameters)
     if layer.promote_dtype is _default_promote_dtype:
         operands = Arrays.of(roles, values)
-        dtype = _modules.result_dtype(layer.dtype, *values)
+        dtype = modules.result_dtype(layer.dtype, *values)
     else:
         operands = Arrays.of(roles, layer.promote_dtype(values, dtype=layer.dtype))
-        dtype = _modules.result_dtype(layer.dtype, *operands.without(*state).values())
+        dtype = modules.result_dtype(layer.dtype, *operands.without(*state).values())
     # NNX keeps its variables flat, however many feature axes there are.
-    shape = _modules.feature_shape(axes, x.shape)
+    shape = modules.feature_shape(axes, x.shape)
     for role, value in operands.without("x").items():
         if value.shape != shape:
             _check_features(value.size, x, axes)
@@ -76,8 +76,8 @@ def _operands(
     return operands, dtype
 
 
-def _check_features(num_features: int, x: jax.Array, axes: _modules.Axes) -> None:
-    found = math.prod(_modules.feature_shape(axes, x.shape))
+def _check_features(num_features: int, x: jax.Array, axes: modules.Axes) -> None:
+    found = math.prod(modules.feature_shape(axes, x.shape))
     if found != num_features:
         raise ValueError(
             f"x must have the layer's {num_features} features, got {found} on axes "
@@ -145,8 +145,8 @@ class BatchNorm(nnx.BatchNorm):
         Raises:
           TypeError, ValueError: an argument is wrong, or "native" cannot serve the call.
         """
-        x = _checks.array(x, "x")
-        axes = _modules.batch_axes(self, x.shape)
+        x = checks.array(x, "x")
+        axes = modules.batch_axes(self, x.shape)
         frozen = self._uses_stored_statistics(use_running_average, update_stats)
         mean: Any
         var: Any
@@ -157,8 +157,8 @@ class BatchNorm(nnx.BatchNorm):
         operands, dtype = _operands(self, x, axes, mean=mean, var=var)
         operands |= Arrays(mask=mask, residual=residual)
         if frozen:
-            return _modules.run(self, "apply", axes, operands, dtype)[0]
-        y, batch = _modules.run(self, "forward", axes, operands.without("mean", "var"), dtype)
+            return modules.run(self, "apply", axes, operands, dtype)[0]
+        y, batch = modules.run(self, "forward", axes, operands.without("mean", "var"), dtype)
         if self.track_running_stats and update_stats:
             self._store(batch)
         return y
@@ -184,10 +184,10 @@ class BatchNorm(nnx.BatchNorm):
             variables["count"] = self.count
         state = {name: variable[...] for name, variable in variables.items()}
         if jnp.iscomplexobj(batch.mean):
-            state = _batch_stats.widened(state, np.dtype(np.complex64))
+            state = batch_stats.promoted(state, np.dtype(np.complex64))
         if batch.mean.ndim != 1:
             batch = Moments(*(value.ravel() for value in batch))
-        for name, value in _batch_stats.updated(self, state, batch).items():
+        for name, value in batch_stats.updated(self, state, batch).items():
             variables[name].set_value(lax.stop_gradient(value))
 
 
@@ -237,13 +237,13 @@ class GroupNorm(nnx.GroupNorm):
         Raises:
           TypeError, ValueError: an argument is wrong, or "native" cannot serve the call.
         """
-        x = _checks.array(x, "x")
-        axes = _modules.group_axes(self, x.shape)
+        x = checks.array(x, "x")
+        axes = modules.group_axes(self, x.shape)
         _check_features(self.num_groups * self.group_size, x, axes)
         operands, dtype = _operands(self, x, axes)
-        operands = _modules.modulated(operands, modulation, axes)
+        operands = modules.modulated(operands, modulation, axes)
         operands |= Arrays(mask=mask, residual=residual, pre_bias=pre_bias)
-        return _modules.run(self, "forward", axes, operands, dtype)[0]
+        return modules.run(self, "forward", axes, operands, dtype)[0]
 
 
 class InstanceNorm(nnx.InstanceNorm):
@@ -270,21 +270,21 @@ class InstanceNorm(nnx.InstanceNorm):
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
         """Normalizes x, whose axis 0 is the batch. The arguments and errors are `BatchNorm`'s."""
-        x = _checks.array(x, "x")
-        axes = _modules.instance_axes(self, x.shape)
+        x = checks.array(x, "x")
+        axes = modules.instance_axes(self, x.shape)
         operands, dtype = _operands(self, x, axes)
         operands |= Arrays(mask=mask, residual=residual)
-        return _modules.run(self, "forward", axes, operands, dtype)[0]
+        return modules.run(self, "forward", axes, operands, dtype)[0]
 
 
 def _over_features(
     layer: Any, x: ArrayLike, others: Arrays, modulation: Any, centered: bool
 ) -> jax.Array:
-    x = _checks.array(x, "x")
-    axes = _modules.layer_axes(layer, x.shape, centered=centered)
+    x = checks.array(x, "x")
+    axes = modules.layer_axes(layer, x.shape, centered=centered)
     operands, dtype = _operands(layer, x, axes)
-    operands = _modules.modulated(operands, modulation, axes) | others
-    return _modules.run(layer, "forward", axes, operands, dtype)[0]
+    operands = modules.modulated(operands, modulation, axes) | others
+    return modules.run(layer, "forward", axes, operands, dtype)[0]
 
 
 class LayerNorm(nnx.LayerNorm):

@@ -15,25 +15,35 @@ pytest.register_assert_rewrite("backends", "formulas", "oracle", "trial")
 # For the benchmarks. Last, so that the checkout does not hide the installed package.
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
-# A folder with another build of the CPU kernels, such as a sanitized one.
+# A folder with another build of the CPU kernels, such as clang's.
 if folder := os.environ.get("JAXNORM_TEST_CPU"):
     spec = importlib.machinery.PathFinder.find_spec("jaxnorm._cpu", [folder])
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-from backends import BACKENDS  # noqa: E402
+import backends  # noqa: E402
 
 import jaxnorm  # noqa: E402
 
 
-@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
+def pytest_collection_modifyitems(items):
+    """Runs a test's back ends one after another, so that they share its compiled programs."""
+    groups = {}
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        name = item.nodeid.replace(backend.name, "", 1) if backend else item.nodeid
+        groups.setdefault(name, []).append(item)
+    items[:] = [item for group in groups.values() for item in group]
+
+
+@pytest.fixture(params=backends.parameters())
 def backend(request):
     """Runs the test on each back end in turn."""
     with request.param.active():
         yield request.param
 
 
-@pytest.fixture(params=["native", "xla"])
+@pytest.fixture(params=["native", pytest.param("xla", marks=pytest.mark.xla)])
 def implementation(request):
     """Runs the test on the default kernels, and on plain JAX."""
     with jaxnorm.default_implementation(request.param):

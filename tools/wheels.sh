@@ -30,6 +30,6 @@ done
 PATH=$PATH:$tools/bin auditwheel repair --plat "manylinux_2_17_$machine" --wheel-dir dist "$work"/raw/*.whl
 twine check --strict dist/*
 
-bash tests/wheel_check.sh python3.11 dist/*-cp311-*.whl
-bash tests/wheel_check.sh python3.12 dist/*-abi3-*.whl
+bash tools/wheel_check.sh python3.11 dist/*-cp311-*.whl
+bash tools/wheel_check.sh python3.12 dist/*-abi3-*.whl
 du -h dist/*

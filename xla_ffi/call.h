@@ -26,6 +26,13 @@ JAXNORM_INLINE constexpr int ItemBytes(Type type) {
   return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2;
 }
 
+// Of the small arrays.
+JAXNORM_INLINE constexpr int RealBytes(Type type) { return type == Type::kF64 ? 8 : 4; }
+
+JAXNORM_INLINE constexpr int64_t Smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+JAXNORM_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+JAXNORM_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
 // A call on rows has kernels of its own, which keep a statistic in registers. A row is one group
 // of one sample; inner and pool are 1. The operations differ from the others thus:
 //   kForward         writes the statistics only if their arrays are there
@@ -88,26 +95,25 @@ struct Call {
   Activation activation;
   double slope;  // of leaky ReLU, below zero
   double epsilon;
-  int variant;  // 0 lets the back end choose; else a CPU instruction set or a CUDA tier
 
   Rows rows = Rows::kNo;
 
-  // Shaped like x. The flags mean "float32 although x is not".
+  // Shaped like x. The two types are x's or float32; on rows, y can also be a half type where x is
+  // float32.
   const void* x = nullptr;
   void* dx = nullptr;
   void* y = nullptr;
   const void* dy = nullptr;
-  bool y_is_f32 = false;  // also of dy
+  Type y_type = type;  // also of dy
   const void* residual = nullptr;
   void* dresidual = nullptr;
-  bool residual_is_f32 = false;  // also of dresidual
+  Type residual_type = type;  // also of dresidual
 
   // Only on rows, and in x's type. The forward writes total = x + addend, and normalizes that.
   // The backward gets the total as its x, and adds dtotal to dx.
   const void* addend = nullptr;
   void* total = nullptr;
   const void* dtotal = nullptr;
-  Type y_type = Type::kF32;  // also of dy. On rows, it can be a half type where x is float32.
 
   // The gradient is dy + dy_addend, rounded to their type as an add before the call would round
   // it. Both are in x's type. On rows, only the whole backward takes it. Elsewhere it comes with
@@ -157,6 +163,12 @@ JAXNORM_INLINE bool HasFrozenStatistics(const Call& call) {
   return call.op == Op::kBackwardApply && !call.dmean;
 }
 
+// Whether a call is a usual one, which both platforms compile apart.
+JAXNORM_INLINE bool IsPlain(const Call& call) {
+  return call.y_type == call.type && call.residual_type == call.type && !call.mask &&
+         !HasFrozenStatistics(call);
+}
+
 // How many consecutive samples share a row of each parameter and of each gradient.
 JAXNORM_INLINE int64_t RowSpan(const Call& call) {
   int64_t span = call.dscale || call.dbias ? call.grad_span : call.shape.samples;
@@ -164,10 +176,10 @@ JAXNORM_INLINE int64_t RowSpan(const Call& call) {
   return call.bias.data && call.bias.span < span ? call.bias.span : span;
 }
 
-// Whether a call on rows is a transformer's usual one, which both platforms compile apart.
+// The same for rows, as a transformer has them.
 JAXNORM_INLINE bool HasPlainRows(const Call& call) {
-  return call.shape.outer == 1 && call.y_type == call.type && !call.mask && !call.residual &&
-         !call.dresidual && call.activation == Activation::kNone && !HasFrozenStatistics(call);
+  return IsPlain(call) && call.shape.outer == 1 && !call.residual && !call.dresidual &&
+         call.activation == Activation::kNone;
 }
 
 }  // namespace jaxnorm

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <cmath>
 #include <functional>
 #include <initializer_list>
@@ -17,13 +16,7 @@ namespace {
 
 using ffi::DataType;
 
-// In the order of jaxnorm/_core/roles.py. Exported programs hold these numbers.
 // clang-format off
-enum Role {
-  kX, kY, kDy, kDx, kResidual, kDresidual, kSigns, kMask, kScale, kBias, kPreBias,
-  kCount, kMean, kVar, kMeanError, kDmean, kDvar, kDscale, kDbias, kDpreBias,
-  kGradSum, kGradDot, kDeviationSum, kWorkspace, kDyAddend, kAddend, kTotal, kDtotal, kRoleCount
-};
 constexpr const char* kRoleNames[kRoleCount] = {
   "x", "y", "dy", "dx", "residual", "dresidual", "signs", "mask", "scale", "bias", "pre_bias",
   "count", "mean", "var", "mean_error", "dmean", "dvar", "dscale", "dbias", "dpre_bias",
@@ -40,12 +33,7 @@ struct Side {
   int64_t required, optional;
 };
 
-struct Sides {
-  Side inputs, outputs;
-};
-
 struct Signature {
-  const char* name;
   Side inputs, outputs;
 };
 
@@ -53,27 +41,25 @@ constexpr int64_t kAffine = Set(kScale, kBias, kPreBias, kResidual);
 constexpr int64_t kStatistics = Set(kCount, kMean, kVar);
 constexpr int64_t kPullback = kAffine | Set(kSigns, kMask, kCount, kMeanError);
 
-// Indexed by Op.
+// These three are indexed by Op.
+constexpr const char* kOpNames[] = {"forward", "backward",        "moments",
+                                    "apply",   "backward_reduce", "backward_apply"};
+
 constexpr Signature kSignatures[] = {
-    {"forward", {Set(kX), kAffine | Set(kMask)}, {kStatistics | Set(kY), Set(kSigns, kMeanError)}},
-    {"backward",
-     {kStatistics | Set(kX, kDy), kPullback | Set(kDmean, kDvar, kDyAddend)},
+    {{Set(kX), kAffine | Set(kMask)}, {kStatistics | Set(kY), Set(kSigns, kMeanError)}},
+    {{kStatistics | Set(kX, kDy), kPullback | Set(kDmean, kDvar, kDyAddend)},
      {Set(kDx), Set(kDresidual, kDscale, kDbias, kDpreBias)}},
-    {"moments", {Set(kX), Set(kPreBias, kMask)}, {kStatistics, Set(kMeanError)}},
-    {"apply", {Set(kX, kMean, kVar), kAffine | Set(kCount, kMeanError)}, {Set(kY), Set(kSigns)}},
-    {"backward_reduce",
-     {Set(kX, kDy, kMean, kVar), kPullback | Set(kDyAddend)},
+    {{Set(kX), Set(kPreBias, kMask)}, {kStatistics, Set(kMeanError)}},
+    {{Set(kX, kMean, kVar), kAffine | Set(kCount, kMeanError)}, {Set(kY), Set(kSigns)}},
+    {{Set(kX, kDy, kMean, kVar), kPullback | Set(kDyAddend)},
      {Set(kGradSum, kGradDot), Set(kDeviationSum, kDresidual)}},
-    {"backward_apply",
-     {Set(kX, kDy, kMean, kVar), kPullback | Set(kDmean, kDvar)},
-     {Set(kDx), Set(kDresidual)}},
+    {{Set(kX, kDy, kMean, kVar), kPullback | Set(kDmean, kDvar)}, {Set(kDx), Set(kDresidual)}},
 };
 
 constexpr int64_t kRowAffine = Set(kScale, kBias, kResidual);
 constexpr int64_t kRowPullback = kRowAffine | Set(kMask, kCount, kMeanError);
 
-// Indexed by Op, for calls on rows.
-constexpr Sides kRowSides[] = {
+constexpr Signature kRowSignatures[] = {
     {{Set(kX), kRowAffine | Set(kMask, kAddend)}, {Set(kY), kStatistics | Set(kMeanError, kTotal)}},
     {{Set(kX, kDy), kRowAffine | Set(kMask, kDtotal, kDyAddend)},
      {Set(kDx), Set(kDresidual, kDscale, kDbias)}},
@@ -104,7 +90,6 @@ struct Attributes {
   int64_t sample_axes, channel_axis;
   int64_t activation;
   double epsilon;
-  int64_t variant;
   // The rest may be absent.
   double slope = 0.01;
   // On rows, the channels are all the axes from channel_axis on, in this many groups.
@@ -126,7 +111,8 @@ Attributes ReadAttributes(const ffi::Dictionary& given) {
   read("channel_axis", attributes.channel_axis);
   read("activation", attributes.activation);
   read("epsilon", attributes.epsilon);
-  read("variant", attributes.variant);
+  // Programs of versions 1 and 2 hold the instruction set or tier that was forced at their export.
+  known += given.contains("variant");
   if (given.contains("slope")) read("slope", attributes.slope);
   if (given.contains("rows")) {
     read("rows", attributes.rows);
@@ -232,29 +218,32 @@ void ReadActivations(const Arrays& arrays, Call& call) {
   const Shape& shape = call.shape;
   const DataType own = arrays.TypeOf(kX);
   const bool on_rows = call.rows != Rows::kNo;
-  auto is_f32 = [&](Role role) {
-    return arrays.Has(role) && own != DataType::F32 && arrays.TypeOf(role) == DataType::F32;
+  auto own_or_f32 = [&](Role value, Role gradient) {
+    auto is_f32 = [&](Role role) {
+      return arrays.Has(role) && arrays.TypeOf(role) == DataType::F32;
+    };
+    return is_f32(value) || is_f32(gradient) ? DataType::F32 : own;
   };
-  auto like_x = [&](Role role, bool f32) {
-    return arrays.Data(role, arrays.DimsOf(kX), f32 ? DataType::F32 : own);
+  auto like_x = [&](Role role, DataType type) {
+    return arrays.Data(role, arrays.DimsOf(kX), type);
   };
-  call.y_is_f32 = is_f32(kY) || is_f32(kDy);
-  call.residual_is_f32 = is_f32(kResidual) || is_f32(kDresidual);
-  call.x = like_x(kX, false);
-  call.dx = like_x(kDx, false);
-  DataType y_type = call.y_is_f32 ? DataType::F32 : own;
+  call.x = like_x(kX, own);
+  call.dx = like_x(kDx, own);
+  DataType y_type = own_or_f32(kY, kDy);
+  const DataType residual_type = own_or_f32(kResidual, kDresidual);
   if (const Role role = arrays.Has(kY) ? kY : kDy; on_rows && own == DataType::F32) {
     if (arrays.Has(role) && ffi::ByteWidth(arrays.TypeOf(role)) == 2) y_type = arrays.TypeOf(role);
   }
   call.y_type = KernelType(y_type);
-  call.y = arrays.Data(kY, arrays.DimsOf(kX), y_type);
-  call.dy = arrays.Data(kDy, arrays.DimsOf(kX), y_type);
-  call.addend = like_x(kAddend, false);
-  call.total = like_x(kTotal, false);
-  call.dtotal = like_x(kDtotal, false);
+  call.residual_type = KernelType(residual_type);
+  call.y = like_x(kY, y_type);
+  call.dy = like_x(kDy, y_type);
+  call.addend = like_x(kAddend, own);
+  call.total = like_x(kTotal, own);
+  call.dtotal = like_x(kDtotal, own);
   Require(!call.addend == !call.total, "addend and total come together");
-  call.residual = like_x(kResidual, call.residual_is_f32);
-  call.dresidual = like_x(kDresidual, call.residual_is_f32);
+  call.residual = like_x(kResidual, residual_type);
+  call.dresidual = like_x(kDresidual, residual_type);
   call.mask = static_cast<const uint8_t*>(
       on_rows ? arrays.Data(kMask, arrays.DimsOf(kX), DataType::PRED)
               : arrays.Data(kMask, {shape.samples, shape.outer, shape.inner}, DataType::PRED));
@@ -266,13 +255,13 @@ void ReadActivations(const Arrays& arrays, Call& call) {
     const int64_t size = shape.samples * shape.outer * shape.channels * shape.inner;
     call.signs = static_cast<uint8_t*>(arrays.Data(kSigns, {size / 8}, DataType::U8));
   }
-  call.dy_addend = like_x(kDyAddend, call.y_is_f32);
+  call.dy_addend = like_x(kDyAddend, own_or_f32(kY, kDy));
   if (call.dy_addend && on_rows) {
     Require(y_type == own, "dy_addend needs dy in the type of x");
   } else if (call.dy_addend) {
     Require(call.activation == Activation::kRelu && call.signs && call.dresidual,
             "dy_addend needs ReLU, signs and dresidual");
-    Require(!call.y_is_f32 && !call.residual_is_f32,
+    Require(y_type == own && residual_type == own,
             "dy_addend needs dy and dresidual in the type of x");
   }
   Require(call.op != Op::kBackwardReduce || !call.dresidual || call.dy_addend,
@@ -343,9 +332,7 @@ T Unwrap(ffi::ErrorOr<T> buffer) {
 
 Call Read(Op op, ffi::RemainingArgs args, ffi::RemainingRets rets, const Attributes& attributes) {
   Require(attributes.rows >= 0 && attributes.rows <= 2, "the kind of rows is unknown");
-  const Signature& usual = kSignatures[static_cast<int>(op)];
-  const Sides signature =
-      attributes.rows ? kRowSides[static_cast<int>(op)] : Sides{usual.inputs, usual.outputs};
+  const Signature& signature = (attributes.rows ? kRowSignatures : kSignatures)[int(op)];
   Arrays arrays;
   arrays.Add("input", attributes.inputs, signature.inputs, args.size(),
              [&](size_t i) { return Unwrap(args.get<ffi::AnyBuffer>(i)); });
@@ -356,7 +343,6 @@ Call Read(Op op, ffi::RemainingArgs args, ffi::RemainingRets rets, const Attribu
           "the activation is unknown");
   Require(std::isfinite(attributes.slope), "the slope must be finite");
   Require(attributes.epsilon >= 0, "epsilon must not be negative");
-  Require(attributes.variant >= 0 && attributes.variant <= INT_MAX, "the variant is unknown");
 
   Call call{op,
             ViewOf(arrays.DimsOf(kX), attributes),
@@ -364,7 +350,6 @@ Call Read(Op op, ffi::RemainingArgs args, ffi::RemainingRets rets, const Attribu
             static_cast<Activation>(attributes.activation),
             attributes.slope,
             attributes.epsilon,
-            static_cast<int>(attributes.variant),
             static_cast<Rows>(attributes.rows)};
   ReadActivations(arrays, call);
   ReadSmallArrays(arrays, call);
@@ -378,7 +363,7 @@ Call Read(Op op, ffi::RemainingArgs args, ffi::RemainingRets rets, const Attribu
 
 }  // namespace
 
-const char* OpName(Op op) { return kSignatures[static_cast<int>(op)].name; }
+const char* OpName(Op op) { return kOpNames[static_cast<int>(op)]; }
 
 ffi::Error Failure(Op op, ffi::ErrorCode code, const std::string& why) {
   return ffi::Error(code, std::string("jaxnorm_") + OpName(op) + ": " + why);

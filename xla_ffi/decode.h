@@ -10,6 +10,15 @@ namespace jaxnorm {
 
 namespace ffi = xla::ffi;
 
+// In the order of jaxnorm/_core/roles.py. Exported programs hold these numbers.
+// clang-format off
+enum Role {
+  kX, kY, kDy, kDx, kResidual, kDresidual, kSigns, kMask, kScale, kBias, kPreBias,
+  kCount, kMean, kVar, kMeanError, kDmean, kDvar, kDscale, kDbias, kDpreBias,
+  kGradSum, kGradDot, kDeviationSum, kWorkspace, kDyAddend, kAddend, kTotal, kDtotal, kRoleCount
+};
+// clang-format on
+
 // "forward", "backward_reduce", ...: the FFI target is this behind "jaxnorm_".
 const char* OpName(Op op);
 

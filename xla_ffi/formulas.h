@@ -35,6 +35,13 @@ JAXNORM_INLINE Growth<T> MergeGrowth(T count, T share, T gap) {
   return {move, gap * move * count};
 }
 
+// A variance that has overflowed would make its inverse root 0, and y a plausible `bias`. As NaN it
+// shows. T may be a vector.
+template <typename T>
+JAXNORM_INLINE T CheckedVariance(T var) {
+  return (var < 0 ? T{} : var) + var * 0;
+}
+
 JAXNORM_INLINE float SquareRoot(float value) { return sqrtf(value); }
 JAXNORM_INLINE double SquareRoot(double value) { return sqrt(value); }
 

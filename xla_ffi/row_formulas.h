@@ -24,13 +24,26 @@ struct RowStatistic {
   V count, mean, mean_error, var;
 };
 
-// From the sums of the deviations from `pivot`, and of their squares. RMS norm has a pivot and a
-// first sum of zero.
+// From the sums of the deviations from `pivot`, and of their squares.
 template <typename V>
 JAXNORM_INLINE RowStatistic<V> AboutPivot(V count, V pivot, RowSums<V> sums) {
   const V shift = sums.first / AsDivisor(count), mean = pivot + shift;
   const V var = sums.second / AsDivisor(count) - shift * shift;
-  return {count, mean, (pivot - mean) + shift, var < 0 ? V{} : var};
+  return {count, mean, (pivot - mean) + shift, CheckedVariance(var)};
+}
+
+// RMS norm's sum of squares, negated if a term is infinite itself and has not just overflowed.
+// `zeros` is the sum of the terms times 0, which is NaN then.
+template <typename V>
+JAXNORM_INLINE V MarkedSquares(V zeros, V squares) {
+  return zeros == zeros ? squares : -squares;
+}
+
+// Beside an infinite element the others rightly become 0.
+template <typename V>
+JAXNORM_INLINE RowStatistic<V> AboutZero(V count, V marked_squares) {
+  const V mean_square = marked_squares / AsDivisor(count);
+  return {count, V{}, V{}, mean_square < 0 ? -mean_square : CheckedVariance(mean_square)};
 }
 
 template <typename V>

@@ -1,7 +1,7 @@
 """Counts what a compiled program moves through a GPU's memory.
 
-Each instruction of the entry computation reads its operands and writes its results once, and a
-streaming kernel reads its large operands twice. Caches are not modelled.
+Each instruction of the entry computation reads its operands and writes its results once, products
+and convolutions too. A streaming kernel reads its large operands twice. Caches are not modelled.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from jaxnorm._kernels import loader
 
 _FREE = {"parameter", "constant", "get-tuple-element", "tuple", "bitcast", "partition-id"}
 _COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
-_PRODUCT = re.compile(r"__cudnn\$conv|__cublas|__triton\w*gemm|__cudnn\$fusion")
+_LIBRARY = re.compile(r'custom_call_target="__(cudnn|cublas)')
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(?:, (.*))?$")
 
 
@@ -49,7 +49,7 @@ class Instruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    bytes: int  # outside convolutions, matrix products and collectives
+    bytes: int
     temporary: int
     transposes: int
     collectives: int
@@ -103,11 +103,14 @@ def _second_read(call: Instruction, card: Card) -> int:
 
 def moved(instruction: Instruction, card: Card) -> int:
     opcode = instruction.opcode
-    if opcode in _FREE or _COLLECTIVE.match(opcode) or opcode.startswith("async"):
+    if opcode in _FREE or opcode.endswith("-done"):
         return 0
-    if _PRODUCT.search(instruction.attributes):
-        return 0
-    once = sum(buffer.bytes for buffer in (*instruction.operands, *instruction.results))
+    results = instruction.results
+    if opcode.endswith("-start"):  # whose result can repeat its operands
+        results = results[-len(instruction.operands) :]
+    elif _LIBRARY.search(instruction.attributes) and len(results) > 1:
+        results = results[:-1]  # scratch memory, of which nobody can tell how much is used
+    once = sum(buffer.bytes for buffer in (*instruction.operands, *results))
     return once + _second_read(instruction, card)
 
 

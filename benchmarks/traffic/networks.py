@@ -21,7 +21,7 @@ class ResNet50(Block):
 
     def projecting(self, x, channels, stride):
         shortcut = self.conv(x, channels, 1, stride)
-        shortcut = self.norm("BatchNorm", shortcut, None, use_running_average=False)
+        shortcut = self.norm("BatchNorm", shortcut, None)
         y = self.batch_norm(self.conv(x, channels // 4, 1))
         y = self.batch_norm(self.conv(y, channels // 4, 3, stride))
         return self.batch_norm(self.conv(y, channels, 1), residual=shortcut)
@@ -51,13 +51,13 @@ class DiffusionBlocks(Block):
         return self.conv(x, 256, 3, bias=True)
 
 
-class MobileBlocks(Block):
-    """Inverted residuals, as in MobileNet and EfficientNet, with an activation of each family."""
+class InvertedResiduals(Block):
+    """As in MobileNet and EfficientNet, with an activation of each family."""
 
     @nn.compact
     def __call__(self, x):
         def norm(x, activation=None, residual=None):
-            return self.norm("BatchNorm", x, activation, residual, use_running_average=False)
+            return self.norm("BatchNorm", x, activation, residual)
 
         x = self.conv(x, 64, 3)
         for activation in (nn.hard_swish, nn.relu6, nn.gelu, nn.elu):
@@ -104,7 +104,7 @@ class ChannelsFirst(Block):
             return jax.lax.conv(x, kernel.astype(x.dtype), (1, 1), "SAME")
 
         def norm(x, residual=None):
-            return self.norm("BatchNorm", x, nn.relu, residual, use_running_average=False, axis=1)
+            return self.norm("BatchNorm", x, nn.relu, residual, axis=1)
 
         x = conv(x, "first")
         for block in range(3):
@@ -120,11 +120,13 @@ class MLP(Block):
         return nn.Dense(1024, dtype=self.dtype)(x)
 
 
+WITH_BATCH_NORM = (ResNet50, ResidualBlocks, InvertedResiduals, ChannelsFirst, MLP)
 NETWORKS = {
     "ResNet-50": (ResNet50, (64, 224, 224, 3)),
     "residual blocks": (ResidualBlocks, (64, 32, 32, 128)),
+    "1-D blocks": (ResidualBlocks, (64, 1024, 128)),
     "diffusion blocks": (DiffusionBlocks, (16, 32, 32, 256)),
-    "mobile blocks": (MobileBlocks, (64, 28, 28, 64)),
+    "inverted residuals": (InvertedResiduals, (64, 28, 28, 64)),
     "U-Net": (UNet, (16, 64, 64, 8)),
     "3-D U-Net": (UNet3D, (2, 64, 64, 64, 8)),
     "channels first": (ChannelsFirst, (64, 128, 32, 32)),

@@ -1,6 +1,7 @@
 """Compiles a network's training step for a card that need not be there."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,21 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxnorm
 from benchmarks.traffic.cards import CARDS
 from benchmarks.traffic.count import Traffic, count
-from benchmarks.traffic.networks import NETWORKS
+from benchmarks.traffic.networks import NETWORKS, WITH_BATCH_NORM
 
-# The layers of benchmarks.models.Block, and the implementation.
+# The layers of benchmarks.models.Block, the implementation, and what wraps the model.
 CONTENDERS = {
-    "flax": ("flax", None),
-    "import": ("unfused", None),
-    "xla": ("unfused", "xla"),
-    "by hand": ("jaxnorm", None),
-    "fuse": ("flax", None),
+    "flax": ("flax", None, lambda f: f),
+    "fuse": ("flax", None, jaxnorm.fuse),
+    "import": ("unfused", None, lambda f: f),
+    "xla": ("unfused", "xla", lambda f: f),
+    "by hand": ("jaxnorm", None, lambda f: f),
 }
 # One device, or eight with the batch split over an axis of this type.
 MESHES = {"1": (1, AxisType.Auto), "8": (8, AxisType.Auto), "8 Explicit": (8, AxisType.Explicit)}
+
+
+MODES = ("training", "frozen", "inference")  # frozen: training with the running statistics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,38 +33,51 @@ class Setting:
     network: str
     card: str
     precision: str  # "half" or "float32"
+    mode: str = "training"
     mesh: str = "1"
 
     def __str__(self) -> str:
-        return f"{self.network}, {self.card}, {self.precision}, {self.mesh}"
+        return f"{self.network}, {self.card}, {self.precision}, {self.mode}, {self.mesh}"
 
-    def compiled(self, contender: str) -> jax.stages.Compiled:
+    @property
+    def exists(self) -> bool:
+        return self.mode != "frozen" or NETWORKS[self.network][0] in WITH_BATCH_NORM
+
+    def step(self, contender: str) -> tuple[Callable, tuple]:
+        """A function of the parameters, the state, x and dy, and their types."""
         card, (network, shape) = CARDS[self.card], NETWORKS[self.network]
-        layers, implementation = CONTENDERS[contender]
-        devices, axis_type = MESHES[self.mesh]
+        layers, implementation, transform = CONTENDERS[contender]
         dtype = card.half if self.precision == "half" else self.precision
-        model = network(layers, dtype)
-        x = jax.ShapeDtypeStruct((shape[0] * devices, *shape[1:]), jnp.dtype(dtype))
+        model = network(layers, dtype, frozen=self.mode != "training")
+        x = jax.ShapeDtypeStruct((shape[0] * MESHES[self.mesh][0], *shape[1:]), jnp.dtype(dtype))
         y, state = jax.eval_shape(network("flax", dtype).init_with_output, jax.random.key(0), x)
 
         # dy is an argument, or XLA would fuse the last layer's forward with its backward.
         def step(params, state, x, dy):
+            @transform
             def forward(params, x):
-                return model.apply(state | {"params": params}, x, mutable=["batch_stats"])
+                mutable = ["batch_stats"] * (self.mode == "training")
+                return model.apply(state | {"params": params}, x, mutable=mutable)
 
-            function = jaxnorm.fuse(forward) if contender == "fuse" else forward
-            y, pull_back, new_state = jax.vjp(function, params, x, has_aux=True)
-            return y, pull_back(dy), new_state
+            with jaxnorm.default_implementation(implementation):
+                if self.mode == "inference":
+                    return forward(params, x)
+                y, pull_back, new_state = jax.vjp(forward, params, x, has_aux=True)
+                return y, pull_back(dy), new_state
 
-        mesh = Mesh(np.array(card.devices(devices)), ("batch",), axis_types=(axis_type,))
+        return step, (state.pop("params"), state, x, y)
+
+    def compiled(self, contender: str) -> jax.stages.Compiled:
+        step, types = self.step(contender)
+        devices, axis_type = MESHES[self.mesh]
+        devices = np.array(CARDS[self.card].devices(devices))
+        mesh = Mesh(devices, ("batch",), axis_types=(axis_type,))
 
         def on(spec, tree):
             sharding = NamedSharding(mesh, spec)
             return jax.tree.map(lambda a: a.update(sharding=sharding), tree)
 
-        arguments = *on(jax.P(), (state.pop("params"), state)), *on(jax.P("batch"), (x, y))
-        with jaxnorm.default_implementation(implementation):
-            lowered = jax.jit(step).lower(*arguments)
+        lowered = jax.jit(step).lower(*on(jax.P(), types[:2]), *on(jax.P("batch"), types[2:]))
         # The fusions and buffers are settled before the machine code is optimized.
         return lowered.compile({"xla_backend_optimization_level": 0})
 

@@ -9,7 +9,7 @@ its value and its rule, so a straight-through ReLU is no ReLU.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,50 +17,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxnorm._core.primitives import called
+from jaxnorm._core import internals, walker
+from jaxnorm._core.internals import Kind
+from jaxnorm._core.primitives import keeping_float64
 from jaxnorm._core.shapes import FLOAT_TYPES
+from jaxnorm._core.walker import UnreadableError
 
 
-class Text(NamedTuple):
-    """A form or an atom, spelt out with a # for each number."""
+class Key(NamedTuple):
+    """A form or an atom as a string, with a # for each of its numbers."""
 
     skeleton: str
     numbers: tuple[float, ...] = ()
 
 
-Form = dict[tuple[Text, ...], float]  # each product of atoms, and its coefficient
-Z: Form = {(Text("z"),): 1.0}
-_TANGENT: Form = {(Text("t"),): 1.0}
+Form = dict[tuple[Key, ...], float]  # each product of atoms, and its coefficient
+Z: Form = {(Key("z"),): 1.0}
+_TANGENT: Form = {(Key("t"),): 1.0}
 
-_FUNCTIONS = {"abs", "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "tanh"}
-_CHOICES = {"and", "eq", "ge", "gt", "le", "lt", "max", "min", "ne", "or", "select_n"}
-_PLACING = {"broadcast_in_dim", "pvary", "reshard", "sharding_constraint"}
+_FUNCTIONS = {Kind.ABS, Kind.ERF, Kind.ERFC, Kind.EXP, Kind.EXPM1, Kind.LOG, Kind.LOG1P}
+_FUNCTIONS |= {Kind.LOGISTIC, Kind.TANH, Kind.MAX, Kind.MIN, Kind.SELECT, Kind.AND, Kind.OR}
+_FUNCTIONS |= {Kind.EQ, Kind.NE, Kind.GE, Kind.GT, Kind.LE, Kind.LT}
+PLACING = {Kind.BROADCAST, Kind.VARY, Kind.RESHARD, Kind.CONSTRAIN}  # leave a constant as it is
 _MOST_EQUATIONS, _MOST_TERMS, _LONGEST = 300, 16, 4000  # far above any known activation's
 
 
-class UnreadableError(Exception):
-    """The value is not a small elementwise function of z alone."""
-
-
-def _joined(opening: str, parts: Iterable[Text]) -> Text:
+def _joined(opening: str, parts: Iterable[Key]) -> Key:
     parts = list(parts)
     skeleton = f"{opening}({','.join(part.skeleton for part in parts)})"
     if len(skeleton) > _LONGEST:
         raise UnreadableError
-    return Text(skeleton, tuple(number for part in parts for number in part.numbers))
+    return Key(skeleton, tuple(number for part in parts for number in part.numbers))
 
 
-def spelt(form: Form) -> Text:
-    terms = (_joined("*", [*atoms, Text("#", (number,))]) for atoms, number in form.items())
+def canonical(form: Form) -> Key:
+    terms = (_joined("*", [*atoms, Key("#", (number,))]) for atoms, number in form.items())
     return _joined("+", sorted(terms))
 
 
 def _atom(name: str, arguments: Iterable[Form]) -> Form:
-    texts = list(map(spelt, arguments))
-    return {(_joined(name, sorted(texts) if name in ("max", "min") else texts),): 1.0}
+    keys = list(map(canonical, arguments))
+    return {(_joined(name, sorted(keys) if name in (Kind.MAX, Kind.MIN) else keys),): 1.0}
 
 
-def total(terms: Iterable[tuple[tuple[Text, ...], float]]) -> Form:
+def total(terms: Iterable[tuple[tuple[Key, ...], float]]) -> Form:
     form: Form = {}
     for atoms, number in terms:
         form[atoms] = form.get(atoms, 0.0) + number
@@ -78,37 +78,44 @@ def constant(form: Form) -> float | None:
     return form[()] if form.keys() == {()} else None
 
 
-def _arithmetic(eqn: core.JaxprEqn, arguments: Sequence[Form]) -> Form:
-    name = eqn.primitive.name
-    return _atom(name, arguments) if name in _FUNCTIONS | _CHOICES else polynomial(eqn, arguments)
+def of_number(value: Any, aval: Any) -> Form:
+    if aval.shape or isinstance(value, jax.core.Tracer) or jnp.iscomplexobj(value):
+        raise UnreadableError
+    return {(): float(np.asarray(value))}
 
 
 def polynomial(eqn: core.JaxprEqn, arguments: Sequence[Form]) -> Form:
     """The result of an operation that needs no new atom."""
-    name, first, last = eqn.primitive.name, arguments[0], arguments[-1]
-    number = constant(last)
-    if name in _PLACING and number is not None:
+    kind, first, last = internals.kind(eqn), arguments[0], arguments[-1]
+    number, dtype = constant(last), eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    if kind in PLACING and number is not None:
         return first
-    if eqn.outvars[0].aval.dtype not in FLOAT_TYPES:  # type: ignore[attr-defined]
+    if dtype not in FLOAT_TYPES:
         raise UnreadableError
-    if name in ("convert_element_type", "copy"):
+    if kind in (Kind.CAST, Kind.COPY):
         return first
-    if name in ("neg", "sub"):
+    if kind in (Kind.NEG, Kind.SUB):
         last = product(last, {(): -1.0})
-    if name == "neg":
+    if kind is Kind.NEG:
         return last
-    if name in ("add", "add_any", "sub"):
+    if kind in (Kind.ADD, Kind.ADD_TANGENTS, Kind.SUB):
         return total([*first.items(), *last.items()])
-    if name == "mul":
+    if kind is Kind.MUL:
         return product(first, last)
-    if name == "div" and number:
+    if kind is Kind.DIV and number:
         return product(first, {(): 1 / number})
-    if name == "sqrt" and number is not None and number >= 0:
+    if kind is Kind.SQRT and number is not None and number >= 0:
         return {(): math.sqrt(number)}
-    power = {"integer_pow": eqn.params.get("y"), "pow": number, "square": 2}.get(name)
-    if power in (2, 3):
+    if (power := exponent(eqn, number)) in (2, 3):
         return functools.reduce(product, [first] * int(power))
     raise UnreadableError
+
+
+def exponent(eqn: core.JaxprEqn, last_operand: float | None) -> Any:
+    """The power to which an equation raises its first operand, or None."""
+    powers = {Kind.SQUARE: 2, Kind.SQRT: 0.5, Kind.RSQRT: -0.5, Kind.POW: last_operand}
+    kind = internals.kind(eqn)
+    return eqn.params["y"] if kind is Kind.INTEGER_POW else powers.get(kind)
 
 
 def _rule(eqn: core.JaxprEqn, index: int) -> core.ClosedJaxpr:
@@ -116,75 +123,47 @@ def _rule(eqn: core.JaxprEqn, index: int) -> core.ClosedJaxpr:
 
     def tangents(operands: list[jax.Array], tangent: jax.Array) -> Any:
         def call(moving: jax.Array) -> Any:
-            params = eqn.primitive.get_bind_params(eqn.params)
-            return eqn.primitive.bind(*operands[:index], moving, *operands[index + 1 :], **params)
+            return internals.bind(eqn, *operands[:index], moving, *operands[index + 1 :])
 
         return jax.jvp(call, (operands[index],), (tangent,))[1]
 
     types = [atom.aval for atom in eqn.invars]
     try:
-        return jax.make_jaxpr(tangents)(types, types[index])
+        with keeping_float64(*types):
+            return jax.make_jaxpr(tangents)(types, types[index])
     except Exception as error:  # the rule is the user's, and may never have been meant to run
         raise UnreadableError from error
 
 
-class Reader:
-    """Gives the forms of a jaxpr's variables."""
+class Elementwise:
+    """A `Walker`'s rules for the forms of small elementwise functions."""
 
-    def __init__(
-        self,
-        producers: Mapping[core.Var, core.JaxprEqn],
-        known: dict[core.Var, Form],
-        outer: "Reader | None" = None,
-        with_rules: bool = True,
-    ) -> None:
-        self._producers, self._known, self._with_rules = producers, known, with_rules
-        self._root: Reader = outer._root if outer else self
-        self._equations = 0
+    def __init__(self) -> None:
         self.epsilon = 0.0  # of the narrowest type in which a number was written
+        self._equations, self._in_rule = 0, False
 
-    def read(self, atom: Any) -> Form:
-        if isinstance(atom, core.Literal):
-            return self._number(atom.val, atom.aval)
-        if atom not in self._known:
-            eqn = self._producers.get(atom)
-            self._root._equations += 1
-            if eqn is None or eqn.effects or self._root._equations > _MOST_EQUATIONS:
-                raise UnreadableError
-            self._known.update(zip(eqn.outvars, self._results(eqn), strict=True))
-        return self._known[atom]
-
-    def results_of(
-        self, program: core.ClosedJaxpr, arguments: Sequence[Form], with_rules: bool
-    ) -> list[Form]:
-        jaxpr = program.jaxpr
-        if jaxpr.effects:
-            raise UnreadableError
-        producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-        inner = Reader(producers, dict(zip(jaxpr.invars, arguments, strict=True)), self, with_rules)
-        return list(map(inner.read, jaxpr.outvars))
-
-    def _number(self, value: Any, aval: Any) -> Form:
-        if aval.shape or jnp.issubdtype(aval.dtype, jnp.complexfloating):
-            raise UnreadableError
+    def constant(self, value: Any, aval: Any) -> Form:
         if jnp.issubdtype(aval.dtype, jnp.floating):
-            self._root.epsilon = max(self._root.epsilon, float(jnp.finfo(aval.dtype).eps))
-        return {(): float(np.asarray(value))}
+            self.epsilon = max(self.epsilon, float(jnp.finfo(aval.dtype).eps))
+        return of_number(value, aval)
 
-    def _results(self, eqn: core.JaxprEqn) -> list[Form]:
-        program = called(eqn)
-        if not program and (len(eqn.outvars) != 1 or not eqn.invars):
+    def results(self, eqn: core.JaxprEqn, read: Callable[[Any], Form]) -> list[Form]:
+        self._equations += 1
+        kind, program = internals.kind(eqn), internals.called(eqn)
+        is_simple = program or (len(eqn.outvars) == 1 and eqn.invars)
+        if eqn.effects or not is_simple or self._equations > _MOST_EQUATIONS:
             raise UnreadableError
-        arguments = list(map(self.read, eqn.invars))
+        arguments = list(map(read, eqn.invars))
         if not program:
-            return [_arithmetic(eqn, arguments)]
-        values = self.results_of(program, arguments, self._with_rules)
-        if eqn.primitive.name == "jit" or not self._with_rules:
-            return values
+            return [_atom(kind, arguments) if kind in _FUNCTIONS else polynomial(eqn, arguments)]
+        values = walker.results_of(self, program, arguments)
         # A rule may call its own function, of which only the value then counts.
-        rules = [
-            self.results_of(_rule(eqn, index), [*arguments, _TANGENT], with_rules=False)
-            for index, argument in enumerate(arguments)
-            if constant(argument) is None
-        ]
+        if kind is Kind.JIT or self._in_rule:
+            return values
+        moving = [i for i, argument in enumerate(arguments) if constant(argument) is None]
+        self._in_rule = True
+        try:
+            rules = [walker.results_of(self, _rule(eqn, i), [*arguments, _TANGENT]) for i in moving]
+        finally:
+            self._in_rule = False
         return [_atom("ruled", forms) for forms in zip(values, *rules, strict=True)]

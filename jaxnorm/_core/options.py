@@ -42,7 +42,6 @@ class Backend:
     prefix: str = "jaxnorm_"
     # (operation's ordinal, x's item size, *Shape of xla_ffi/call.h) -> bytes
     workspace_bytes: Callable[..., int] | None = None
-    variant: int = 0  # forces a CPU instruction set or a CUDA tier
     card: Card | None = None  # None on a CPU
 
 
@@ -53,14 +52,13 @@ class Options:
     dtype: np.dtype  # of y
     group: int = 1  # channels that share a statistic
     centered: bool = True  # False for RMS norm, whose mean is zero
-    rows: bool = False  # a statistic covers so little that the row kernels take it
+    few_positions: bool = False  # so few in a group norm that the row kernels are faster
     statistics: bool = True  # the forward returns them; on rows the backward can do without
     training: bool = False  # given statistics are the batch's, so a backward will follow
     epsilon: float = 0.0  # unless the arrays hold one
     activation: Activation | None = None
     peers: Peers | None = None
     implementation: Implementation | None = None
-    override: Backend | None = None  # replaces the kernels of its platform
     signs: bool = False  # the forward also returns the activation's signs
     dresidual: np.dtype | None = None  # the backward also returns it, in this type
 
@@ -70,13 +68,12 @@ class Options:
         return self.features[-1]
 
     @property
-    def pools_features(self) -> bool:
-        """As layer norm does. The parameters then change within a statistic's axes."""
+    def is_row_norm(self) -> bool:
+        """Layer or RMS norm, whose statistics cover the features."""
         return self.axis in self.reduced
 
-    def on_rows(self, op: Op) -> bool:
-        """Group norm takes the row kernels only for a whole direction."""
-        return self.rows and (self.pools_features or op in ("forward", "backward"))
+    def uses_row_kernels(self, op: Op) -> bool:
+        return self.is_row_norm or (self.few_positions and op in ("forward", "backward"))
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)

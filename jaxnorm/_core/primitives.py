@@ -1,14 +1,18 @@
 """What the rules of jaxnorm's three primitives have in common."""
 
+import contextlib
 import functools
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.experimental import jet
 from jax.extend import core
-from jax.interpreters import ad, xla
+from jax.interpreters import ad, batching, xla
 
+from jaxnorm._core import internals, walker
 from jaxnorm._core.roles import CONSTANT, Arrays
 
 # Takes a primitive's operands and parameters, and gives its results.
@@ -18,9 +22,8 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 def inline_jit(*static_argnums: int) -> Callable[[_Callable], _Callable]:
     """Traces equal layers once, and leaves their equations in the caller's jaxpr."""
-    # In later JAXes, True inlines only at lowering, when the neighbours are out of sight.
-    early: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
-    decorator: Any = functools.partial(jax.jit, static_argnums=static_argnums, inline=early)
+    inline = internals.inline_early()  # or the neighbours would be out of sight
+    decorator: Any = functools.partial(jax.jit, static_argnums=static_argnums, inline=inline)
     return decorator
 
 
@@ -28,7 +31,7 @@ def define(name: str, in_plain_jax: Function) -> core.Primitive:
     """A primitive with several results that runs eagerly, and has Taylor series under `jet`."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_impl(in_own_precision(functools.partial(xla.apply_primitive, primitive)))
 
     def series(primals_in: Any, series_in: Any, **params: Any) -> Any:
         function = functools.partial(inlined, functools.partial(in_plain_jax, **params))
@@ -38,41 +41,52 @@ def define(name: str, in_plain_jax: Function) -> core.Primitive:
     return primitive
 
 
+def register(primitive: core.Primitive, jvp: Any, batch: Any, transpose: Any = None) -> None:
+    ad.primitive_jvps[primitive] = in_own_precision(jvp)
+    batching.fancy_primitive_batchers[primitive] = in_own_precision(batch)
+    if transpose:
+        ad.primitive_transposes[primitive] = in_own_precision(transpose)
+
+
 def inlined(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with those of `custom_jvp` inlined, since `jet` leaks tracers in them."""
     program, types = jax.make_jaxpr(function, return_shape=True)(*args)
-    results = _without_calls(program, *jax.tree.leaves(args))
+    results = walker.results_of(_Inlining(), program, jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
-def _without_calls(program: core.ClosedJaxpr, *args: jax.Array) -> list[jax.Array]:
-    values = dict(zip(program.jaxpr.invars, args, strict=True))
-    values.update(zip(program.jaxpr.constvars, program.consts, strict=True))
+class _Inlining:
+    def constant(self, value: Any, aval: Any) -> Any:
+        return value
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
-
-    for eqn in program.jaxpr.eqns:
-        if body := called(eqn):
-            results = _without_calls(body, *read(eqn.invars))
-        else:
-            params = eqn.primitive.get_bind_params(eqn.params)
-            results = jax.tree.leaves(eqn.primitive.bind(*read(eqn.invars), **params))
-        values.update(zip(eqn.outvars, results, strict=True))
-    return read(program.jaxpr.outvars)
+    def results(self, eqn: core.JaxprEqn, read: Callable[[Any], Any]) -> list[Any]:
+        operands, body = list(map(read, eqn.invars)), internals.called(eqn)
+        return walker.results_of(self, body, operands) if body else internals.bind(eqn, *operands)
 
 
-def called(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
-    """The body of a `jit` or `custom_jvp` function."""
-    parameter = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(eqn.primitive.name)
-    return eqn.params[parameter] if parameter else None
+def keeping_float64(*values: Any) -> contextlib.AbstractContextManager[Any]:
+    """A rule can run long after its `enable_x64` block has ended, when its arrays would shrink."""
+    wide = any(getattr(getattr(v, "aval", v), "dtype", None) == np.float64 for v in values)
+    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+
+
+def in_own_precision(rule: _Callable) -> _Callable:
+    """For any rule of a primitive: `keeping_float64` of its arrays, or of those that it lowers."""
+
+    @functools.wraps(rule)
+    def run(*args: Any, **params: Any) -> Any:
+        avals = getattr(args[0], "avals_in", ())
+        with keeping_float64(*avals, *jax.tree.leaves(args, is_leaf=ad.is_undefined_primal)):
+            return rule(*args, **params)
+
+    return typing.cast(_Callable, run)
 
 
 def is_zero(derivative: Any) -> bool:
     return isinstance(derivative, ad.Zero) or derivative.dtype == jax.dtypes.float0
 
 
-def nonzero(derivatives: Arrays) -> Arrays:
+def without_zeros(derivatives: Arrays) -> Arrays:
     return derivatives.map(lambda _, value: None if is_zero(value) else value)
 
 

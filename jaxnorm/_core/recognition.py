@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm._core import forms
+from jaxnorm._core import forms, internals, walker
 from jaxnorm._core.activations import ACTIVATIONS, Activation, leaky_relu
+from jaxnorm._core.shapes import FLOAT_TYPES
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -28,28 +29,34 @@ _SPELLINGS: list[tuple[str, Function]] = [
 ]
 
 
-def _read(function: Function, z: jax.ShapeDtypeStruct) -> tuple[forms.Text, float]:
-    program, reader = jax.make_jaxpr(function)(z), forms.Reader({}, {})
+def _read(function: Function, z: jax.ShapeDtypeStruct) -> tuple[forms.Key, float]:
+    # By a new function, since JAX would keep the trace of one whose slope has changed since.
+    program, rules = jax.make_jaxpr(lambda z: function(z))(z), forms.Elementwise()
     if [aval.shape for aval in program.out_avals] != [z.shape]:
-        raise forms.UnreadableError
-    return forms.spelt(*reader.results_of(program, [forms.Z], with_rules=True)), reader.epsilon
+        raise walker.UnreadableError
+    # Not through a narrower type, whose rounding the kernels would leave out.
+    for eqn in (each for outer in program.eqns for each in internals.all_equations(outer)):
+        types = [var.aval.dtype for var in eqn.outvars if var.aval.shape == z.shape]  # type: ignore[attr-defined]
+        if any(dtype in FLOAT_TYPES and dtype != z.dtype for dtype in types):
+            raise walker.UnreadableError
+    return forms.canonical(*walker.results_of(rules, program, [forms.Z])), rules.epsilon
 
 
 @functools.cache
 def _templates() -> dict[str, tuple[str, tuple[float, ...]]]:
     with jax.enable_x64(True), jax.disable_jit(False):
         z = jax.ShapeDtypeStruct((), np.float64)
-        texts = [(name, _read(function, z)[0]) for name, function in _SPELLINGS]
-    return {text.skeleton: (name, text.numbers) for name, text in texts}
+        keys = [(name, _read(function, z)[0]) for name, function in _SPELLINGS]
+    return {key.skeleton: (name, key.numbers) for name, key in keys}
 
 
-def of_form(text: forms.Text, epsilon: float) -> Activation | None:
+def of_form(key: forms.Key, epsilon: float) -> Activation | None:
     """The activation with this form, in which constants were rounded to `epsilon`."""
-    if text.skeleton not in _templates():
+    if key.skeleton not in _templates():
         return None
-    name, expected = _templates()[text.skeleton]
+    name, expected = _templates()[key.skeleton]
     activation = ACTIVATIONS[name]
-    for found, right in zip(text.numbers, expected, strict=True):
+    for found, right in zip(key.numbers, expected, strict=True):
         if right == _ANY_SLOPE and math.isfinite(found):
             activation = leaky_relu(found)
         # No type rounds a half or a small integer. The others are products of up to three numbers.
@@ -58,65 +65,37 @@ def of_form(text: forms.Text, epsilon: float) -> Activation | None:
     return activation
 
 
-class _StatefulError(Exception):
-    pass
+def _is_stateless(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> bool:
+    """Whether a callable reaches only numbers, JAX and other such functions.
 
-
-def _fingerprint(value: Any, names: tuple[str, ...] = (), depth: int = 0) -> Any:
-    """All that a callable's result depends on. `names` are those that its code looks up.
-
-    Raises if it can reach anything but numbers, JAX and other such functions. It may then be a
-    Flax module, say, which must not be called one more time to see what it does.
+    Any other may be a Flax module, say, which must not be called one more time to see what it
+    does. `names` are those that its code looks up.
     """
-    if depth > 8:
-        raise _StatefulError
-    within = functools.partial(_fingerprint, depth=depth + 1)
-    if value is None or isinstance(value, numbers.Number | np.generic | str):
-        return type(value), value
+
+    def are_stateless(*values: Any) -> bool:
+        return depth < 8 and all(_is_stateless(each, names, depth + 1) for each in values)
+
+    if value is None or isinstance(value, numbers.Number | np.generic | str | np.ufunc):
+        return True
     if isinstance(value, functools.partial):
-        parts = value.func, *value.args, *value.keywords.values()
-        return *map(within, parts), *value.keywords
+        return are_stateless(value.func, *value.args, *value.keywords.values())
     if isinstance(value, types.ModuleType):
-        if value.__name__.split(".")[0] in ("jax", "math"):
-            return value
-        return tuple(within(vars(value)[name], names) for name in names if name in vars(value))
-    package = (getattr(value, "__module__", None) or "").split(".")[0]
-    if isinstance(value, np.ufunc) or (package == "jax" and hasattr(value, "__name__")):
-        return value
+        used = (vars(value)[name] for name in names if name in vars(value))
+        return value.__name__.split(".")[0] in ("jax", "math") or are_stateless(*used)
+    if (getattr(value, "__module__", None) or "").split(".")[0] == "jax":
+        return hasattr(value, "__name__")
     if not inspect.isfunction(value) or any(map(inspect.iscode, value.__code__.co_consts)):
-        raise _StatefulError
+        return False
     scope, names = inspect.getclosurevars(value), value.__code__.co_names
-    reached = scope.nonlocals, scope.globals, value.__kwdefaults__ or {}
+    reached = scope.nonlocals, scope.globals, value.__kwdefaults__ or {}, vars(value)
     values = [*(value.__defaults__ or ()), *(each for part in reached for each in part.values())]
     # Of the builtins, those that share a name with an attribute are harmless: jnp.abs, jnp.max.
-    if scope.builtins.keys() - {"abs", "float", "max", "min", "pow"}:
-        raise _StatefulError
-    return value.__code__, *(within(each, names) for each in values)
-
-
-class _Keyed:
-    """A function that counts as its fingerprint in a cache: a lambda is made anew in each call."""
-
-    def __init__(self, function: Function) -> None:
-        self.function, self._key = function, _fingerprint(function)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self._key == other._key
-
-
-@functools.lru_cache(maxsize=1024)
-def _of_keyed(keyed: _Keyed, z: jax.ShapeDtypeStruct) -> Activation | None:
-    try:
-        return of_form(*_read(lambda z: keyed.function(z), z))
-    except Exception:  # if the function is at fault, it raises again when it is applied
-        return None
+    return scope.builtins.keys() <= {"abs", "float", "max", "min", "pow"} and are_stateless(*values)
 
 
 def of_callable(function: Function, z: jax.ShapeDtypeStruct) -> Activation | None:
+    """It is read anew in each call, since anything that it reaches may have changed."""
     try:
-        return _of_keyed(_Keyed(function), z)
-    except (_StatefulError, ValueError):  # the second is an empty cell of a closure
+        return of_form(*_read(function, z)) if _is_stateless(function) else None
+    except Exception:  # if the function is at fault, it raises again when it is applied
         return None

@@ -19,8 +19,21 @@ def statistics_dtype(dtype: np.dtype) -> np.dtype:
     return dtype if wide else np.dtype(np.float32)
 
 
+def holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    """Whether every value of one float type is also one of another."""
+    first, second = jnp.finfo(wide), jnp.finfo(narrow)
+    return first.nmant >= second.nmant and first.nexp >= second.nexp
+
+
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(size if i == axis % len(shape) else old for i, old in enumerate(shape))
+
+
+def packed_shape(shape: Shape) -> Shape:
+    """With a bit for each element. The bytes run along the last axis, or on from it if they must."""
+    if shape[-1] % 8 == 0 or len(shape) == 1:
+        return resized(shape, -1, shape[-1] // 8)
+    return *packed_shape((*shape[:-2], shape[-2] * shape[-1])), 1
 
 
 def reduced_shape(options: Options, shape: Shape) -> Shape:
@@ -86,7 +99,7 @@ def squeezed(options: Options, results: Arrays) -> Arrays:
     return results | results.only(*STATISTICS).map(lambda _, a: lax.squeeze(a, options.reduced))
 
 
-def widened(arrays: Arrays) -> Arrays:
+def with_wide_x(arrays: Arrays) -> Arrays:
     """Converts x once, so that the parts of its gradient are added before they are rounded."""
     return arrays | Arrays(x=arrays.x.astype(statistics_dtype(arrays.x.dtype)))
 
@@ -99,7 +112,7 @@ def result_types(op: Op, options: Options, arrays: Arrays) -> Arrays:
     if op in ("forward", "apply"):
         results["y"] = x.shape, options.dtype
         if options.signs:
-            results["signs"] = resized(x.shape, -1, x.shape[-1] // 8), np.dtype(np.uint8)
+            results["signs"] = packed_shape(x.shape), np.dtype(np.uint8)
     if arrays.addend is not None:
         results["total"] = x.shape, x.dtype
     if op == "moments" or (op == "forward" and options.statistics):
@@ -108,10 +121,10 @@ def result_types(op: Op, options: Options, arrays: Arrays) -> Arrays:
         results["dx"] = x.shape, x.dtype
         if options.dresidual is not None:
             results["dresidual"] = x.shape, options.dresidual
-    if arrays.dy_addend is not None and not options.pools_features:  # the sum, from either pass
+    if arrays.dy_addend is not None and not options.is_row_norm:  # the sum, from either pass
         results["dresidual"] = x.shape, x.dtype
     # A row's sums for each channel would be as large as x.
-    finishes_sums = op == "backward_reduce" and options.pools_features
+    finishes_sums = op == "backward_reduce" and options.is_row_norm
     if op == "backward" or finishes_sums:
         results |= {f"d{role}": (a.shape, small) for role, a in arrays.only(*PARAMETERS).items()}
     if finishes_sums:

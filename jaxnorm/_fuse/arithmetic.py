@@ -5,19 +5,24 @@ else is met, `stop_gradient` and custom derivatives among it, cannot be read.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
-from jaxnorm._core import forms
-from jaxnorm._core.forms import Form, Text, UnreadableError
+from jaxnorm._core import forms, internals, walker
+from jaxnorm._core.forms import Form, Key
+from jaxnorm._core.internals import Kind
 from jaxnorm._core.shapes import FLOAT_TYPES, statistics_dtype
+from jaxnorm._core.walker import UnreadableError
+from jaxnorm._fuse.graph import Graph
 
-_X, _MEAN, _MEAN_SQUARE = Text("x"), Text("mean"), Text("mean square")
-_STD, _INV_STD, _OPERAND = "std", "inverse std", "operand"
-_LONGEST_CALL = 40  # equations; `jnp.var` has about half as many
+_X = Key("x")
+# The other atoms' skeletons. The first number of a moment or a root is how many axes it covers.
+_MEAN, _MEAN_SQUARE, _STD, _INV_STD, _OPERAND = "mean", "square", "std", "inverse std", "operand"
+_MOST_EQUATIONS = 200  # `jnp.var` has about twenty
 
 
 class Norm(NamedTuple):
@@ -30,48 +35,75 @@ class Norm(NamedTuple):
     biases: list[Any]  # at most one
 
 
-class Reader:
-    """Gives the forms of values that are computed from `x`, one equation after another."""
+class Moments:
+    """A `Walker`'s rules for the values that are computed from x."""
 
-    def __init__(self, x: Any) -> None:
-        self.known: dict[core.Var, Form] = {x: {(_X,): 1.0}}
-        self._shape, self._precision = x.aval.shape, statistics_dtype(x.aval.dtype)
-        self._axes = 0  # until the first sum
+    def __init__(self, graph: Graph, x: Any) -> None:
+        self._graph, self._shape = graph, x.aval.shape
+        self._precision = statistics_dtype(x.aval.dtype)
+        self._start = graph.places.get(graph.producer(x), ())  # type: ignore[arg-type]
+        self._equations = 0
         self._operands: list[Any] = []
+        known: dict[core.Var, Form] = {x: {(_X,): 1.0}}
+        self.walker = walker.Walker(self, graph.producers, known)
 
-    def operand(self, atom: Any) -> Form:
-        """For a value that is no function of x, as far as is known."""
-        self._operands.append(atom)
-        return {(Text(_OPERAND, (len(self._operands) - 1,)),): 1.0}
+    def constant(self, value: Any, aval: Any) -> Form:
+        return forms.of_number(value, aval)
 
-    def has_rank_of_x(self, var: Any) -> bool:
-        return var.aval.ndim == len(self._shape)
-
-    def results(self, eqn: core.JaxprEqn, arguments: Sequence[Form]) -> list[Form]:
-        if eqn.effects:
+    def results(self, eqn: core.JaxprEqn, read: Callable[[Any], Form]) -> list[Form]:
+        self._equations += 1
+        kind, place = internals.kind(eqn), self._graph.places.get(eqn)
+        # What is made before x can only be a number.
+        is_earlier = place is not None and place < self._start
+        if is_earlier and kind not in (Kind.CAST, *forms.PLACING):
             raise UnreadableError
-        if eqn.primitive.name == "jit":
-            return self._call(eqn.params["jaxpr"].jaxpr, arguments)
-        if len(eqn.outvars) != 1 or not arguments:
+        if eqn.effects or not eqn.invars or self._equations > _MOST_EQUATIONS:
             raise UnreadableError
-        return [self._result(eqn, arguments)]
+        if kind is Kind.JIT:
+            return walker.results_of(self, internals.called(eqn), list(map(read, eqn.invars)))
+        if len(eqn.outvars) != 1:
+            raise UnreadableError
+        if place is None or kind not in (Kind.MUL, Kind.ADD, Kind.SUB):
+            return [self._result(eqn, list(map(read, eqn.invars)))]
+        return [self._result(eqn, self._with_operand(eqn, read))]
+
+    def _with_operand(self, eqn: core.JaxprEqn, read: Callable[[Any], Form]) -> list[Form]:
+        """The two arguments, of which one may be any array: a scale or a bias."""
+
+        def tried(atom: Any) -> Form:
+            try:
+                return read(atom)
+            except UnreadableError:
+                return {}
+
+        arguments = list(map(tried, eqn.invars))
+        if all(arguments):
+            return arguments
+        atoms = {atom.skeleton for form in arguments for term in form for atom in term}
+        # A scale may join at any time, but an earlier add would only lead on to the next norm.
+        joins = atoms - {_OPERAND} if internals.kind(eqn) is Kind.MUL else atoms & {_STD, _INV_STD}
+        # Beside a value that lacks x's rank, an operand's axes would not be x's.
+        if not joins or eqn.outvars[0].aval.ndim != len(self._shape):  # type: ignore[attr-defined]
+            raise UnreadableError
+        self._operands.append(eqn.invars[arguments.index({})])
+        return [form or {(Key(_OPERAND, (len(self._operands) - 1,)),): 1.0} for form in arguments]
 
     def norm(self, var: Any) -> Norm | None:
-        form = dict(self.known[var])
+        form = dict(self.walker.read(var))
         leading = [atoms for atoms in form if _X in atoms]
         if var.aval.shape != self._shape or len(leading) != 1:
             return None
         factors = [atom for atom in leading[0] if atom.skeleton in (_INV_STD, _OPERAND)]
         if [atom.skeleton for atom in factors].count(_INV_STD) != 1:
             return None
-        (centered, epsilon), scales = factors[0].numbers, factors[1:]
-        deviation: Form = {(_X,): 1.0, (_MEAN,): -1.0} if centered else {(_X,): 1.0}
+        (axes, centered, epsilon), scales = factors[0].numbers, factors[1:]
+        deviation: Form = {(_X,): 1.0} | ({(Key(_MEAN, (axes,)),): -1.0} if centered else {})
         expected = forms.product(deviation, {tuple(factors): 1.0})
         bias = next((a for a in form if [each.skeleton for each in a] == [_OPERAND]), ())
         if not self._same(form, expected | ({bias: 1.0} if bias else {})):
             return None
         operands = ([self._operands[int(a.numbers[0])] for a in atoms] for atoms in (scales, bias))
-        return Norm(self._axes, bool(centered), epsilon, *operands)
+        return Norm(int(axes), bool(centered), epsilon, *operands)
 
     def _same(self, form: Form, expected: Form) -> bool:
         tolerance = 4 * float(jnp.finfo(self._precision).eps)  # 1 / n may have been rounded
@@ -80,100 +112,79 @@ class Reader:
             for atoms, number in expected.items()
         )
 
-    def _call(self, jaxpr: core.Jaxpr, arguments: Sequence[Form]) -> list[Form]:
-        if len(jaxpr.eqns) > _LONGEST_CALL or jaxpr.constvars:
-            raise UnreadableError
-        known = dict(zip(jaxpr.invars, arguments, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Form]:
-            return [known[a] if isinstance(a, core.Var) else literal(a) for a in atoms]
-
-        for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self.results(eqn, read(eqn.invars)), strict=True))
-        return read(jaxpr.outvars)
-
     def _result(self, eqn: core.JaxprEqn, arguments: Sequence[Form]) -> Form:
-        name, first, last = eqn.primitive.name, arguments[0], arguments[-1]
+        kind, first, last = internals.kind(eqn), arguments[0], arguments[-1]
         constants = list(map(forms.constant, arguments))
+        dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
         # With these, `jnp.var` checks its count.
-        if name == "gt" and constants[0] is not None and constants[1] is not None:
+        if kind is Kind.GT and constants[0] is not None and constants[1] is not None:
             return {(): float(constants[0] > constants[1])}
-        if name == "select_n" and constants[0] is not None:
+        if kind is Kind.SELECT and constants[0] is not None:
             return arguments[1 + int(constants[0])]
-        if name in ("broadcast_in_dim", "pvary") and constants[0] is not None:
+        if kind in forms.PLACING and constants[0] is not None:
             return first
 
-        aval: Any = eqn.outvars[0].aval
-        is_precise = aval.dtype in FLOAT_TYPES and aval.dtype.itemsize <= self._precision.itemsize
-        if not is_precise and None in constants:
+        if dtype not in FLOAT_TYPES:
             raise UnreadableError
-        if name in ("broadcast_in_dim", "reshape") and self._keeps_axes(eqn):
+        if kind is Kind.CAST and constants[0] is not None:
+            with np.errstate(over="ignore"):  # float16 makes 0 of a small epsilon
+                return {(): float(np.asarray(constants[0]).astype(dtype))}
+        if kind in (Kind.BROADCAST, Kind.RESHAPE) and self._keeps_axes(eqn):
             return first
-        if name == "reduce_sum":
+        if kind is Kind.SUM:
             return self._sum(eqn, first)
-        if name == "max" and 0 in constants:
+        if kind is Kind.MAX and 0 in constants:
             variance = last if constants[0] == 0 else first
             self._root(_STD, variance)  # which is never negative
             return variance
-        power = {"sqrt": 0.5, "rsqrt": -0.5, "pow": constants[-1]}.get(name)
+        power = forms.exponent(eqn, constants[-1])
         if power in (0.5, -0.5) and constants[0] is None:
             return self._root(_STD if power == 0.5 else _INV_STD, first)
-        if name == "div" and constants[1] is None:
+        if kind is Kind.DIV and constants[1] is None:
             return forms.product(first, _inverse(last))
-        if name == "integer_pow" and eqn.params["y"] == -1:
-            return _inverse(first)
-        return forms.polynomial(eqn, arguments)
+        return _inverse(first) if power == -1 else forms.polynomial(eqn, arguments)
 
     def _keeps_axes(self, eqn: core.JaxprEqn) -> bool:
         """Whether it gives a value x's rank with each axis in its place, and so every row's own."""
         source, target = (atom.aval.shape for atom in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
         if len(target) != len(self._shape):
             return False
-        if eqn.primitive.name == "reshape":
+        if internals.kind(eqn) is Kind.RESHAPE:
             padded = (*source, *[1] * (len(target) - len(source)))
             return target == padded and eqn.params["dimensions"] is None
         return tuple(eqn.params["broadcast_dimensions"]) == tuple(range(len(source)))
 
     def _sum(self, eqn: core.JaxprEqn, form: Form) -> Form:
         axes, rank = sorted(eqn.params["axes"]), len(self._shape)
-        trailing = axes == list(range(rank - (self._axes or len(axes)), rank))
+        trailing = axes == list(range(rank - len(axes), rank))
         whole = eqn.invars[0].aval.shape == self._shape  # type: ignore[attr-defined]
         count = math.prod(self._shape[axis] for axis in axes) if trailing else None
-        if not (axes and whole and isinstance(count, int)):
+        if not (axes and whole and isinstance(count, int) and count):
             raise UnreadableError
-        self._axes = len(axes)
+        mean, mean_square = (Key(name, (len(axes),)) for name in (_MEAN, _MEAN_SQUARE))
 
-        def summed(atoms: tuple[Text, ...]) -> tuple[Text, ...]:
+        def summed(atoms: tuple[Key, ...]) -> tuple[Key, ...]:
             power, rest = atoms.count(_X), [atom for atom in atoms if atom != _X]
-            if power > 2 or not set(rest) <= {_MEAN, _MEAN_SQUARE}:
+            if power > 2 or not set(rest) <= {mean, mean_square}:
                 raise UnreadableError
-            return tuple(sorted([*rest, *[(), (_MEAN,), (_MEAN_SQUARE,)][power]]))
+            return tuple(sorted([*rest, *[(), (mean,), (mean_square,)][power]]))
 
         return forms.total((summed(atoms), count * number) for atoms, number in form.items())
 
     def _root(self, kind: str, form: Form) -> Form:
         """Of a variance or a mean square, plus epsilon."""
-        epsilon, centered = form.get((), 0.0), (_MEAN, _MEAN) in form
-        expected: Form = {(): epsilon, (_MEAN_SQUARE,): 1.0}
-        expected |= {(_MEAN, _MEAN): -1.0} if centered else {}
+        axes = next((a.numbers for term in form for a in term if a.skeleton == _MEAN_SQUARE), ())
+        mean = Key(_MEAN, axes)
+        epsilon, centered = form.get((), 0.0), (mean, mean) in form
+        expected: Form = {(): epsilon, (Key(_MEAN_SQUARE, axes),): 1.0}
+        expected |= {(mean, mean): -1.0} if centered else {}
         if not (0 <= epsilon < math.inf and self._same({(): 0.0} | form, expected)):
             raise UnreadableError
-        return {(Text(kind, (centered, epsilon)),): 1.0}
-
-
-def literal(atom: Any) -> Form:
-    if atom.aval.shape or jnp.issubdtype(atom.aval.dtype, jnp.complexfloating):
-        raise UnreadableError
-    return {(): float(atom.val)}
-
-
-def is_normalizing(form: Form) -> bool:
-    """Whether it holds the inverse root, by which time a bias may join."""
-    return any(atom.skeleton in (_STD, _INV_STD) for atoms in form for atom in atoms)
+        return {(Key(kind, (*axes, centered, epsilon)),): 1.0}
 
 
 def _inverse(form: Form) -> Form:
     match list(form.items()):
         case [((atom,), 1.0)] if atom.skeleton == _STD:
-            return {(Text(_INV_STD, atom.numbers),): 1.0}
+            return {(Key(_INV_STD, atom.numbers),): 1.0}
     raise UnreadableError

@@ -1,11 +1,14 @@
 """A jaxpr's equations as a graph in which some can be exchanged for others."""
 
 import collections
+import heapq
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
+
+from jaxnorm._core import internals
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -13,8 +16,10 @@ def variables(atoms: Iterable[Any]) -> list[core.Var]:
 
 
 class Graph:
-    def __init__(self, eqns: Sequence[core.JaxprEqn], outputs: Iterable[Any]) -> None:
-        self.outputs = set(variables(outputs))
+    def __init__(self, program: Any, eqns: Sequence[core.JaxprEqn]) -> None:
+        """`eqns` stand for the program's own."""
+        self.outputs = set(variables(internals.opened(program).outvars))
+        self.constants = internals.constants(program)
         self.producers: dict[core.Var, core.JaxprEqn] = {}
         self.consumers: dict[core.Var, list[core.JaxprEqn]] = collections.defaultdict(list)
         # Tuples, so that there is always room between two.
@@ -22,6 +27,7 @@ class Graph:
         self._exchanges = itertools.count(1)
         for index, eqn in enumerate(eqns):
             self._add(eqn, (index,))
+        self._donors = list(filter(internals.donates, eqns))
 
     def _add(self, eqn: core.JaxprEqn, place: tuple[int, ...]) -> None:
         self.places[eqn] = place
@@ -44,8 +50,40 @@ class Graph:
         consumers = self.consumers[var]
         return consumers[0] if len(consumers) == 1 and var not in self.outputs else None
 
-    def _is_donated(self, var: core.Var) -> bool:
-        return any(any(eqn.params.get("donated_invars", ())) for eqn in self.consumers[var])
+    def downstream(self, start: core.Var, follow: Callable[[core.Var], bool]) -> Iterator[core.Var]:
+        """What is computed from a variable, in order, by way of those that `follow` accepts."""
+        waiting = [start]
+        seen: set[core.JaxprEqn] = set()
+        queue: list[tuple[tuple[int, ...], core.JaxprEqn]] = []
+        while True:
+            for eqn in {eqn for var in waiting for eqn in self.consumers[var]} - seen:
+                seen.add(eqn)
+                heapq.heappush(queue, (self.places[eqn], eqn))
+            if not queue:
+                return
+            waiting = list(filter(follow, heapq.heappop(queue)[1].outvars))
+            yield from waiting
+
+    def between(self, sources: Collection[core.Var], end: core.Var) -> list[core.JaxprEqn]:
+        """The equations that make `end` from these variables, in order."""
+        found, pending = set(), [end]
+        while pending:
+            var = pending.pop()
+            if var not in sources and (eqn := self.producers.get(var)) and eqn not in found:
+                found.add(eqn)
+                pending += variables(eqn.invars)
+        return self.in_order(found)
+
+    def is_used_outside(self, var: core.Var, region: Collection[core.JaxprEqn]) -> bool:
+        return var in self.outputs or any(eqn not in region for eqn in self.consumers[var])
+
+    def serving_only(self, end: core.Var, eqns: Sequence[core.JaxprEqn]) -> set[core.JaxprEqn]:
+        """Those of these equations, which are in order, whose results nothing else uses."""
+        region = set(eqns)
+        for eqn in reversed(eqns):
+            if any(var is not end and self.is_used_outside(var, region) for var in eqn.outvars):
+                region.remove(eqn)
+        return region
 
     def exchange(
         self, anchor: core.JaxprEqn, old: Collection[core.JaxprEqn], new: Sequence[core.JaxprEqn]
@@ -69,9 +107,11 @@ class Graph:
             return "an operand depends on the norm's own statistics"
         if any(eqn.effects for eqn in delayed):
             return "it would change the order of effects"
+        # Any donation counts, since another variable may stand for the same buffer.
+        first = min(self.places[eqn] for eqn in old)
+        if any(first <= self.places[eqn] <= place or eqn in old for eqn in self._donors):
+            return "an operand may be donated meanwhile"
         moved = [*new, *self.in_order(delayed)]
-        if any(self._is_donated(var) for eqn in moved for var in variables(eqn.invars)):
-            return "an operand is donated"
 
         for eqn in (*old, *delayed):
             self._remove(eqn)

@@ -15,9 +15,19 @@ _Result = TypeVar("_Result")
 _TAG = "jaxnorm.fuse"
 
 
-def _pure(inputs: Any) -> Any:
-    fn, args, kwargs = inputs = nnx.from_tree(inputs, ctxtag=_TAG, is_inner=True)
-    return nnx.to_tree((inputs, fn(*args, **kwargs)), ctxtag=_TAG)
+def _to_tree(nodes: Any) -> Any:
+    # Without paths the leaves are bare arrays and refs. NNX would copy a variable, and its ref.
+    def split(context: Any, path: Any, prefix: Any, node: Any) -> Any:
+        return nnx.NodeStates.from_split(*context.flatten(node, with_paths=False))
+
+    return nnx.to_tree(nodes, split_fn=split, ctxtag=_TAG)
+
+
+def _from_tree(tree: Any, is_inner: bool) -> Any:
+    def merge(context: Any, path: Any, prefix: Any, node: Any) -> Any:
+        return context.unflatten(node.graphdef, *node.states)
+
+    return nnx.from_tree(tree, merge_fn=merge, ctxtag=_TAG, is_inner=is_inner)
 
 
 def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -30,12 +40,16 @@ def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
       TypeError: `fn` is not callable.
     """
     transform.checked_callable(fn)
-    fused = transform.fuse(_pure)
+
+    @transform.fuse
+    @functools.wraps(fn, ("__name__", "__qualname__"), ())
+    def fused(inputs: Any) -> Any:
+        fn, args, kwargs = inputs = _from_tree(inputs, is_inner=True)
+        return _to_tree((inputs, fn(*args, **kwargs)))
 
     def call(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         with nnx.update_context(_TAG):
-            results = fused(nnx.to_tree((fn, args, kwargs), ctxtag=_TAG))
-            return nnx.from_tree(results, ctxtag=_TAG, is_inner=False)[1]
+            return _from_tree(fused(_to_tree((fn, args, kwargs))), is_inner=False)[1]
 
     # As part of a pytree, a module is an argument here, and to `explain` too.
     if inspect.ismethod(fn) and isinstance(fn.__self__, nnx.Module):

@@ -9,13 +9,16 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxnorm._core import internals
+from jaxnorm._core.internals import Kind
 from jaxnorm._core.options import Options
+from jaxnorm._core.primitives import keeping_float64
 from jaxnorm._core.roles import PARAMETERS, Arrays
 from jaxnorm._core.shapes import expanded, resized, statistics_dtype
 from jaxnorm._core.sharding import like
 from jaxnorm._fuse import views
 from jaxnorm._fuse.graph import variables
-from jaxnorm._fuse.matching import Side, Small
+from jaxnorm._fuse.matching import BroadcastOperand, Match
 from jaxnorm._kernels import limits
 from jaxnorm._norm import primitive
 
@@ -24,34 +27,34 @@ class UnfitError(Exception):
     """Says why these neighbours must stay outside."""
 
 
-def _placed(small: Small, array: jax.Array, x: jax.Array) -> jax.Array:
+def _placed(operand: BroadcastOperand, array: jax.Array, x: jax.Array) -> jax.Array:
     """With x's rank and order of axes, in the type of the statistics."""
-    axes = [axis for axis in small.axes if axis is not None]
-    array = lax.squeeze(array, [i for i, axis in enumerate(small.axes) if axis is None])
+    axes = [axis for axis in operand.axes if axis is not None]
+    array = lax.squeeze(array, [i for i, axis in enumerate(operand.axes) if axis is None])
     array = lax.transpose(array.astype(statistics_dtype(x.dtype)), list(map(int, np.argsort(axes))))
     return like(x, lax.expand_dims(array, [i for i in range(x.ndim) if i not in axes]))
 
 
-def _plus(total: jax.Array | None, operation: str, term: jax.Array) -> jax.Array:
-    term = -term if operation == "sub" else term
+def _plus(total: jax.Array | None, operation: Kind, term: jax.Array) -> jax.Array:
+    term = -term if operation is Kind.SUB else term
     return term if total is None else total + term
 
 
 def _folded(
-    options: Options, arrays: Arrays, before: Side, after: Side, value: Callable[[Any], jax.Array]
+    options: Options, arrays: Arrays, before: Match, after: Match, value: Callable[[Any], jax.Array]
 ) -> Arrays:
     """The parameters, with the small operands folded into them."""
     x = arrays.x
     given = expanded(options, arrays.only("x", *PARAMETERS)).map(lambda _, array: like(x, array))
     scale, bias, pre_bias = given.scale, given.bias, given.pre_bias
-    for small in before.smalls:
-        pre_bias = _plus(pre_bias, small.operation, _placed(small, value(small.atom), x))
-    for small in after.smalls:
-        operand = _placed(small, value(small.atom), x)
-        if small.operation in ("add", "sub"):
-            bias = _plus(bias, small.operation, operand)
+    for each in before.operands:
+        pre_bias = _plus(pre_bias, each.operation, _placed(each, value(each.atom), x))
+    for each in after.operands:
+        operand = _placed(each, value(each.atom), x)
+        if each.operation in (Kind.ADD, Kind.SUB):
+            bias = _plus(bias, each.operation, operand)
         else:
-            factor = operand if small.operation == "mul" else 1 / operand
+            factor = operand if each.operation is Kind.MUL else 1 / operand
             scale = factor if scale is None else scale * factor
             bias = None if bias is None else bias * factor
 
@@ -62,14 +65,14 @@ def _folded(
 
 
 def _fused(
-    norm: core.JaxprEqn, before: Side, after: Side, value: Callable[[Any], jax.Array]
+    norm: core.JaxprEqn, before: Match, after: Match, value: Callable[[Any], jax.Array]
 ) -> list[jax.Array]:
     options: Options = norm.params["options"]
     arrays = Arrays.of(norm.params["roles"], norm.invars).without("x").map(lambda _, a: value(a))
     arrays |= Arrays(x=views.apply(views.undoing(before.views), value(before.end)))
     if before.addend is not None:
         arrays |= Arrays(addend=views.apply(views.undoing(before.views), value(before.addend)))
-    if before.smalls or after.smalls:
+    if before.operands or after.operands:
         arrays |= _folded(options, arrays, before, after, value)
     if after.residual is not None:
         residual = views.apply(views.undoing(after.residual_views), value(after.residual))
@@ -87,13 +90,13 @@ def _renamed(atoms: Iterable[Any], names: dict[core.Var, Any]) -> list[Any]:
     return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
 
 
-def equations(norm: core.JaxprEqn, before: Side, after: Side) -> list[core.JaxprEqn]:
+def equations(norm: core.JaxprEqn, before: Match, after: Match) -> list[core.JaxprEqn]:
     """They define the variables that the norm and the last of `after` do.
 
     Raises:
       UnfitError: the kernels cannot serve the fused call, or it would change a type.
     """
-    others = [small.atom for small in (*before.smalls, *after.smalls)]
+    others = [each.atom for each in (*before.operands, *after.operands)]
     others += [atom for atom in (before.addend, after.residual) if atom is not None]
     if any(atom is before.total for atom in (*norm.invars[1:], *others)):
         raise UnfitError("the sum is one of the norm's other operands")
@@ -114,10 +117,13 @@ def spliced(
     results: Sequence[core.Var],
 ) -> list[core.JaxprEqn]:
     """Equations that define `results` as `function(*operands)`, in the context of `model`."""
-    with model.ctx.manager:
+    with internals.in_context(model), keeping_float64(*operands, *results):
         jaxpr = jax.make_jaxpr(function)(*(atom.aval for atom in operands)).jaxpr
     if jaxpr.constvars or [var.aval for var in jaxpr.outvars] != [var.aval for var in results]:
         raise UnfitError("the result would be sharded differently")
+    outputs = set(variables(jaxpr.outvars)) - set(jaxpr.invars)
+    if len(outputs) < len(results):
+        raise UnfitError("a result would be computed by no equation")
     names = dict(zip(jaxpr.invars, operands, strict=True))
     names.update(zip(variables(jaxpr.outvars), results, strict=True))
     return [

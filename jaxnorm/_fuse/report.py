@@ -9,9 +9,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxnorm import _notes
+from jaxnorm._api import notes
+from jaxnorm._core import config, internals
+from jaxnorm._core.internals import Kind
+from jaxnorm._fuse import escapes, frameworks
 from jaxnorm._fuse.rewrite import rewritten
-from jaxnorm._fuse.transform import checked_callable, traced
+from jaxnorm._fuse.tracing import Trace
+from jaxnorm._fuse.transform import checked_callable
 from jaxnorm._kernels import loader
 
 
@@ -87,22 +91,30 @@ class Report(Sequence[Row]):
         return f"<table>{lines}</table><p>{self._summary()}</p>"
 
 
-def _occurrences(jaxpr: core.Jaxpr, calls: tuple[int, ...] = ()) -> Iterator[tuple[Any, int]]:
-    """For each equation of a norm, the calls that lead to it, and the index of its note.
+def _occurrences(
+    jaxpr: core.Jaxpr, calls: tuple[int, ...] = (), inside: str | None = None
+) -> Iterator[tuple[Any, int, str | None]]:
+    """For each equation of a norm: the calls that lead to it, its note, and what hides it.
 
     The notes alone would not do: JAX traces a `scan` twice at times, and a `jit` once for all.
     """
     for eqn in jaxpr.eqns:
-        scopes = str(eqn.source_info.name_stack)
-        if "transpose(" in scopes or "rematted_computation" in scopes:
+        if internals.is_in_backward(eqn):
             continue
-        if (index := _notes.index_of(eqn)) is not None:
-            yield calls, index
+        if (index := notes.index_of(eqn)) is not None:
+            yield calls, index, inside
             continue
-        for body in core.jaxprs_in_params(eqn.params):
-            yield from _occurrences(
-                body, (*calls, id(eqn)) if eqn.primitive.name == "jit" else calls
-            )
+        kind = internals.kind(eqn)
+        path = (*calls, id(eqn)) if kind is Kind.JIT else calls
+        for body in internals.bodies(eqn):
+            if internals.is_rewritable(eqn):
+                yield from _occurrences(body, path, inside)
+                continue
+            # Only to find the norms that are written out in it.
+            found = rewritten(body, config.requested(None))
+            has_rule = kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP)
+            why = "which has a custom derivative" if has_rule else "which jaxnorm does not know"
+            yield from _occurrences(found, path, inside or f"{internals.name(eqn)}, {why}")
 
 
 def _platform_obstacle() -> str | None:
@@ -117,12 +129,16 @@ def _platform_obstacle() -> str | None:
     return None
 
 
-def _row(note: _notes.Note, platform_obstacle: str | None) -> Row:
+def _row(note: notes.Note, inside: str | None, platform_obstacle: str | None) -> Row:
     reason, taken, left = note.obstacle or platform_obstacle, note.taken or (), note.left
+    if inside and note.foreign == notes.WRITTEN_OUT:
+        return Row(note.where, note.shape, note.dtype, False, f"it is inside {inside}", (), None, ())
     if reason:
         taken, left = (), None
+    elif inside:
+        taken, left = (), f"not fused: it is inside {inside}"
     elif note.taken is None and note.given is not None:
-        left = "its gradient is taken, or it has a custom one, before fuse can see it"
+        left = "not fused: its gradient is taken before fuse can see it"
     given = note.given or ()
     fused, gain = ((*given, *taken), ()) if note.under_fuse else (given, taken)
     if note.foreign and not note.under_fuse:
@@ -152,13 +168,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         )
         return fn(*args, **kwargs)
 
-    notes = _notes.Notes()
-    with _notes.collecting(notes):
-        program = traced(run, abstract)[0]
-        # For the norms that no fuse has seen, this notes what one would do.
-        seen = [dataclasses.replace(note) for note in notes]
-        program = rewritten(program)
-    final = [seen[i] if note.under_fuse else note for i, note in enumerate(notes)]
+    collected = notes.Notes()
+    holders = escapes.holders(fn, args, kwargs, frameworks.hidden_state())
+    with notes.collecting(collected):
+        trace = Trace(fn, run, (args, kwargs), abstract)
+        if trace.has_escapes:  # such as a Keras model's variables, which would hold tracers
+            for holder in holders:
+                holder.restore(holder.contents)
+        # For the norms that no fuse has seen, the rewriting notes what one would do.
+        fused = {i: dataclasses.replace(n) for i, n in enumerate(collected) if n.under_fuse}
+        program = rewritten(trace.program, config.requested(None))
+        found = dict.fromkeys(_occurrences(program.jaxpr))
     obstacle = _platform_obstacle()
-    indices = (index for _, index in dict.fromkeys(_occurrences(program.jaxpr)))
-    return Report([_row(final[index], obstacle) for index in indices])
+    return Report([_row(fused.get(i, collected[i]), inside, obstacle) for _, i, inside in found])

@@ -7,24 +7,22 @@ import inspect
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
+from jaxnorm._api import notes
+from jaxnorm._core import config
+from jaxnorm._layers import flax_options
 
-from jaxnorm import _notes
-
-_KINDS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
-_SUBCLASS = "its class overrides __call__"
-
-# Part of jit's cache key, so that a function is traced apart inside and outside.
-_swapping = jax.make_user_context(False)
+_OVERRIDDEN = "its class overrides __call__"
+_WRAPPED = "something else wraps its __call__"
 
 
-@functools.cache
-def _pairs(flavour: str) -> dict[type, type]:
+def _classes(flavour: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each kind of layer, with Flax's class and ours."""
     theirs, ours = (importlib.import_module(f"{name}.{flavour}") for name in ("flax", "jaxnorm"))
-    return {getattr(theirs, kind): getattr(ours, kind) for kind in _KINDS}
+    return ((kind, getattr(theirs, kind), getattr(ours, kind)) for kind in flax_options.KINDS)
 
 
 @functools.cache
@@ -50,32 +48,46 @@ class _AsOurs:
         return inspect.unwrap(vars(self._ours)["__call__"])(self, *args, **kwargs)
 
 
+def _swapped(
+    layer: Any, kind: tuple[str, Any, Any], cause: str | None, call: Any, args: Any, kwargs: Any
+) -> Any:
+    """Runs a layer as ours. If there is a cause not to, it runs Flax's `call`."""
+    name, theirs, ours = kind
+    if not cause and (new := ", ".join(flax_options.unknown(theirs, name))):
+        cause = f"jaxnorm does not know its option {new}"
+        warnings.warn(
+            f"jaxnorm.fuse leaves {name} to Flax: {cause}. Upgrade jaxnorm.", stacklevel=1
+        )
+    if cause:
+        with config.for_written_out("xla"):
+            return notes.left_to_flax(layer, cause, call, args, kwargs)
+    return _AsOurs(layer, theirs, ours)(*args, **kwargs)
+
+
 def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
-    for theirs, ours in _pairs("linen").items():
-        if context.method_name != "__call__" or not isinstance(layer, theirs):
-            continue
-        if inspect.unwrap(context.orig_method.func) is not inspect.unwrap(theirs.__call__):
-            continue
-        if type(layer).__call__ is not theirs.__call__:
-            return _notes.left_to_flax(layer, _SUBCLASS, call, args, kwargs)
-        if call is not context.orig_method:
-            return _notes.left_to_flax(layer, "it has another interceptor", call, args, kwargs)
-        return _AsOurs(layer, theirs, ours)(*args, **kwargs)
+    for kind in _classes("linen") if context.method_name == "__call__" else ():
+        theirs = kind[1]
+        method = getattr(context.orig_method, "func", None)
+        if isinstance(layer, theirs) and inspect.unwrap(method) is inspect.unwrap(theirs.__call__):  # type: ignore[arg-type]
+            cause = None if call is context.orig_method else "it has another interceptor"
+            cause = cause if type(layer).__call__ is theirs.__call__ else _OVERRIDDEN
+            return _swapped(layer, kind, cause, call, args, kwargs)
     return call(*args, **kwargs)
 
 
-def _dispatching(theirs: type, ours: type) -> Callable[..., Any]:
+def _dispatching(kind: tuple[str, Any, Any]) -> Callable[..., Any]:
+    theirs = kind[1]
     original = vars(theirs)["__call__"]
+    is_stock = getattr(original, "__globals__", {}).get("__name__") == theirs.__module__
 
-    @functools.wraps(original)
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _swapping.value:  # another thread
+    @functools.wraps(original, updated=())
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not config.is_swapping.value:  # another thread
             return original(layer, *args, **kwargs)
-        if type(layer).__call__ is not call:
-            bound = functools.partial(original, layer)
-            return _notes.left_to_flax(layer, _SUBCLASS, bound, args, kwargs)
-        return _AsOurs(layer, theirs, ours)(*args, **kwargs)
+        cause = None if is_stock else _WRAPPED
+        cause = cause if type(layer).__call__ is theirs.__call__ else _OVERRIDDEN
+        return _swapped(layer, kind, cause, functools.partial(original, layer), args, kwargs)
 
     return call
 
@@ -90,19 +102,20 @@ class _NnxPatch:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                for theirs, ours in _pairs("nnx").items():
-                    theirs.__call__ = _dispatching(theirs, ours)  # type: ignore[method-assign]
+                self._originals = {theirs: theirs.__call__ for _, theirs, _ in _classes("nnx")}
+                for kind in _classes("nnx"):
+                    kind[1].__call__ = _dispatching(kind)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                for theirs in _pairs("nnx"):
-                    theirs.__call__ = vars(theirs)["__call__"].__wrapped__  # type: ignore[method-assign]
+                for theirs, original in self._originals.items():
+                    theirs.__call__ = original
         if isinstance(error, sys.modules["flax.errors"].TraceContextError):
-            error.add_note(
-                "jaxnorm traces this function. To update NNX modules in it, pass them as "
-                "arguments, and use jaxnorm.nnx.fuse in place of jaxnorm.fuse."
+            error.args = (
+                f"{error}. jaxnorm traces this function. To update NNX modules in it, pass them "
+                "as arguments, and use jaxnorm.nnx.fuse in place of jaxnorm.fuse.",
             )
 
 
@@ -113,8 +126,8 @@ _nnx_patch = _NnxPatch()
 def flax_layers() -> Iterator[None]:
     """Swaps them on this thread. A program that has not imported Flax has none."""
     with contextlib.ExitStack() as stack:
-        if not _swapping.value:
-            stack.enter_context(_swapping(True))
+        if not config.is_swapping.value:
+            stack.enter_context(config.is_swapping(True))
             if linen := sys.modules.get("flax.linen"):
                 stack.enter_context(linen.intercept_methods(_intercept))
             if "flax.nnx" in sys.modules:

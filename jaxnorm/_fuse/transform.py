@@ -1,6 +1,7 @@
 """`fuse`: trace, rewrite, evaluate."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -9,45 +10,43 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxnorm import _notes
-from jaxnorm._fuse import swap
+from jaxnorm._api import notes
+from jaxnorm._core import config, internals
+from jaxnorm._core.primitives import keeping_float64
 from jaxnorm._fuse.rewrite import rewritten
+from jaxnorm._fuse.tracing import Trace
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _SCOPE = "jaxnorm.fuse"
 
 
-def traced(function: Callable[..., Any], *types: Any) -> tuple[core.ClosedJaxpr, list[Any], Any]:
-    """The program that makes the traced leaves of a result, all its leaves, and its structure.
-
-    None stands for a traced leaf. The others, such as strings, stay as they are.
-    """
-    results: list[Any] = []
-
-    def run(*args: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(function(*args))
-        static = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
-        results.extend((static, structure))
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-
-    with swap.flax_layers():
-        return jax.make_jaxpr(run)(*types), results[0], results[1]
-
-
 def _is_differentiated(jaxpr: core.Jaxpr) -> bool:
     """Whether a norm's gradient was taken before any `fuse` saw it."""
     return any(
-        eqn.primitive.name == "jaxnorm_kernel"
-        or any(map(_is_differentiated, core.jaxprs_in_params(eqn.params)))
+        internals.kind(eqn) is internals.Kind.KERNEL
+        or any(map(_is_differentiated, internals.bodies(eqn)))
         for eqn in jaxpr.eqns
-        if _SCOPE not in str(eqn.source_info.name_stack)
+        if _SCOPE not in internals.scopes(eqn)
     )
 
 
 def checked_callable(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function, such as model.apply, got {type(fn).__name__}.")
+    if (linen := sys.modules.get("flax.linen")) and isinstance(fn, linen.Module) and not fn.scope:
+        raise TypeError(
+            f"fn must be a function, got the linen module {type(fn).__name__}. "
+            "Pass its apply method: jaxnorm.fuse(model.apply)(variables, x)."
+        )
+
+
+def _evaluated(program: core.ClosedJaxpr) -> list[jax.Array]:
+    results = (var for eqn in program.jaxpr.eqns for var in eqn.outvars)
+    with jax.named_scope(_SCOPE), keeping_float64(*results, *program.out_avals):
+        # Not jaxpr_as_fun, which switches jax_debug_nans off.
+        values = jax.core.eval_jaxpr(program.jaxpr, program.consts)
+        return list(map(jnp.asarray, values))  # a constant is a literal
 
 
 def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -74,19 +73,16 @@ def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     @functools.wraps(fn, updated=())  # or it would pass for a jitted function, or for a module
     def fused(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         nonlocal warned
-        with _notes.fusing():
-            program, leaves, structure = traced(lambda: fn(*args, **kwargs))
-            fused_program = rewritten(program)
-        if not warned and _is_differentiated(program.jaxpr):
+        with notes.fusing():
+            trace = Trace(fn, lambda: fn(*args, **kwargs), (args, kwargs))
+            program = rewritten(trace.program, config.requested(None))
+        if not warned and _is_differentiated(trace.program.jaxpr):
             warned = True
             warnings.warn(
                 "jaxnorm.fuse met norms whose gradient is already taken, and cannot fuse them. "
                 "Put it inside the gradient: jax.grad(jaxnorm.fuse(loss)).",
                 stacklevel=2,
             )
-        with jax.named_scope(_SCOPE):
-            # A constant result comes back as a literal.
-            values = map(jnp.asarray, core.jaxpr_as_fun(fused_program)())
-        return structure.unflatten(next(values) if leaf is None else leaf for leaf in leaves)
+        return trace.result(_evaluated(program))
 
     return fused

@@ -9,6 +9,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxnorm._core import internals
+from jaxnorm._core.internals import Kind
+
+_VIEWS = (Kind.TRANSPOSE, Kind.RESHAPE, Kind.SQUEEZE, Kind.BROADCAST)
+
 
 class View(NamedTuple):
     source: Any  # the two types
@@ -32,18 +37,18 @@ class View(NamedTuple):
 
 
 def of(eqn: core.JaxprEqn) -> View | None:
-    name = eqn.primitive.name
-    if name not in ("transpose", "reshape", "squeeze", "broadcast_in_dim") or len(eqn.invars) != 1:
+    kind = internals.kind(eqn)
+    if kind not in _VIEWS or len(eqn.invars) != 1:
         return None
     source: Any = eqn.invars[0].aval
     target: Any = eqn.outvars[0].aval
-    if name == "transpose":
+    if kind is Kind.TRANSPOSE:
         return View(source, target, tuple(eqn.params["permutation"]))
-    if name == "broadcast_in_dim":
+    if kind is Kind.BROADCAST:
         dims = list(eqn.params["broadcast_dimensions"])
         in_order = dims == sorted(dims)
     else:
-        in_order = name == "squeeze" or eqn.params["dimensions"] is None
+        in_order = kind is Kind.SQUEEZE or eqn.params["dimensions"] is None
     return View(source, target, None) if in_order and source.size == target.size else None
 
 

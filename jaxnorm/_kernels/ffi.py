@@ -8,7 +8,7 @@ import numpy as np
 from jaxnorm._core.options import Backend, Op, Options
 from jaxnorm._core.roles import KINDS, STATISTICS, Arrays
 from jaxnorm._core.shapes import result_types
-from jaxnorm._kernels import views
+from jaxnorm._kernels import flattening
 from jaxnorm._plain.passes import sum_to
 
 
@@ -17,24 +17,23 @@ def role_mask(roles: Iterable[str]) -> np.int64:
 
 
 def call(backend: Backend, op: Op, options: Options, arrays: Arrays) -> Arrays:
-    on_rows = options.on_rows(op)
+    on_rows = options.uses_row_kernels(op)
     if on_rows and op == "backward":
         arrays = arrays.without(*STATISTICS)
     if op == "apply":  # the mask matters only to its derivative
         arrays = arrays.without("mask")
-    view = (views.RowView if on_rows else views.View)(op, options, arrays)
+    view = (flattening.RowView if on_rows else flattening.View)(op, options, arrays)
     types = result_types(op, options, arrays)
     outputs = types.map(lambda role, t: jax.ShapeDtypeStruct(view.flat_shape(role), t.dtype))
     if backend.workspace_bytes and (size := view.workspace_bytes(backend)):
         outputs |= Arrays(workspace=jax.ShapeDtypeStruct((size,), np.uint8))
     slope = options.activation.slope if options.activation else None
     values = jax.ffi.ffi_call(backend.prefix + op, outputs.values())(
-        *(views.flatten(view, *each) for each in arrays.items()),
+        *(flattening.flatten(view, *each) for each in arrays.items()),
         inputs=role_mask(arrays.roles()),
         outputs=role_mask(outputs.roles()),
         activation=np.int64(options.activation.code if options.activation else 0),
         epsilon=np.float64(options.epsilon),
-        variant=np.int64(backend.variant),
         **view.attributes(),
         **({} if slope is None else {"slope": np.float64(slope)}),
     )

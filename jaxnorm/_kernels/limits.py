@@ -11,13 +11,11 @@ from jaxnorm._core.sharding import has_auto_axes, mesh_of
 _FEW_POSITIONS = 4
 
 
-def suits_rows(options: Options, arrays: Arrays) -> bool:
-    """Whether a forward whose statistics nobody asks for belongs on the row kernels."""
-    if options.pools_features:
-        return options.reduced == tuple(range(-len(options.reduced), 0))
+def has_few_positions(options: Options, arrays: Arrays) -> bool:
+    """Whether a group norm whose statistics nobody asks for belongs on the row kernels."""
     positions = math.prod(arrays.x.shape[axis] for axis in options.reduced)
     few = isinstance(positions, int) and positions <= _FEW_POSITIONS
-    return few and options.centered and arrays.pre_bias is None and not options.peers
+    return few and not options.is_row_norm and arrays.pre_bias is None and not options.peers
 
 
 def obstacle(options: Options, arrays: Arrays) -> str | None:
@@ -29,8 +27,10 @@ def obstacle(options: Options, arrays: Arrays) -> str | None:
         return "epsilon must be a constant, got a traced value"
     if mesh_of(x).manual_axes and has_auto_axes(mesh_of(x)):
         return "a shard_map must leave no mesh axis Auto; make the others Manual or Explicit"
-    if options.pools_features or not options.centered:
-        return None if options.rows else "the normalized axes must be the last, features among them"
+    if options.is_row_norm or not options.centered:
+        trailing = options.reduced == tuple(range(-len(options.reduced), 0))
+        served = trailing and options.is_row_norm
+        return None if served else "the normalized axes must be the last, features among them"
     if len(options.features) != 1:
         return f"there must be one channel axis, got {len(options.features)}"
     if shapes.mask is not None and shapes.mask[options.axis] not in (0, 1):

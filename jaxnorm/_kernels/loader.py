@@ -9,6 +9,7 @@ from types import ModuleType
 
 import jax
 
+from jaxnorm._core import internals
 from jaxnorm._core.options import Backend
 
 
@@ -16,7 +17,11 @@ class UnavailableError(RuntimeError):
     """A platform's kernels cannot run. The message gives the cause and the fix."""
 
 
-# Tests and benchmarks put a Backend here to replace the one of its platform.
+class BrokenInstallationError(UnavailableError):
+    """Every installation has the CPU kernels, so there is no going on without them."""
+
+
+# Tests put a Backend here, to replace the one of its platform when a program is lowered.
 override = jax.make_user_context(None)
 
 _MISSING = {
@@ -26,28 +31,42 @@ _MISSING = {
 }
 
 
-def _load(platform: str, xla_name: str) -> ModuleType | str:
-    """The platform's module, with its targets registered, or why there is none."""
+def _load(platform: str) -> ModuleType | str:
+    """The platform's module, or why there is none."""
     name = f"jaxnorm._{platform}"
     if importlib.util.find_spec(name) is None:
         return _MISSING[platform]
     try:
-        module = importlib.import_module(name)
+        return importlib.import_module(name)
     except ImportError as error:
         return f"{name} failed to load ({error}). Reinstall jaxnorm on this machine."
-    for op, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(Backend.prefix + op, handler, platform=xla_name)
-    return module
+
+
+def _register() -> str | None:
+    """Gives XLA the handlers, or says why it refuses them. It promises an interface for a year."""
+    try:
+        # A refusal that came only when the back ends start would leave JAX with no devices. The
+        # CUDA plugin has jaxlib's version, so it refuses what the CPU does.
+        internals.register_cpu_targets_at_once()
+        for platform, xla_name in (("cpu", "cpu"), ("cuda", "CUDA")):
+            if isinstance(loaded := _modules[platform], ModuleType):
+                for op, handler in loaded.handlers().items():
+                    jax.ffi.register_ffi_target(Backend.prefix + op, handler, platform=xla_name)
+    except Exception as error:
+        return f"JAX {jax.__version__} refuses jaxnorm's kernels ({error}). Upgrade jaxnorm."
+    return None
 
 
 # At import, so that exported and cached programs find their targets too.
-_modules = {"cpu": _load("cpu", "cpu"), "cuda": _load("cuda", "CUDA")}
+_modules = {platform: _load(platform) for platform in _MISSING}
+_refusal = _register()
 
 
 def module(platform: str) -> ModuleType:
     loaded = _modules[platform]
     if isinstance(loaded, str):
-        raise UnavailableError(f"jaxnorm's {platform.upper()} kernels are missing: {loaded}")
+        kind = BrokenInstallationError if platform == "cpu" else UnavailableError
+        raise kind(f"jaxnorm's {platform.upper()} kernels are missing: {loaded}")
     return loaded
 
 
@@ -59,17 +78,18 @@ def cuda_devices() -> list[jax.Device]:
 
 
 def instruction_sets() -> list[str]:
-    """Those of this processor, the best last. Each one's variant is its place, from 1."""
+    """Those of this processor, the best last."""
     return module("cpu").instruction_sets()
 
 
-def _forced_instruction_set() -> int:
-    name, available = os.environ.get("JAXNORM_CPU_ISA"), instruction_sets()
-    if name and name not in available:
+def use_instruction_set(name: str) -> None:
+    """For every later call in this process, those of compiled and exported programs too."""
+    available = instruction_sets()
+    if name not in available:
         raise ValueError(
             f"JAXNORM_CPU_ISA must be unset or one of this processor's {available}, got {name!r}."
         )
-    return available.index(name) + 1 if name else 0
+    module("cpu").use_instruction_set(available.index(name))
 
 
 @functools.cache
@@ -77,11 +97,13 @@ def load(platform: str) -> Backend:
     """The kernels of "cpu" or "cuda".
 
     Raises:
-      UnavailableError: they were not built, or the GPU's driver cannot run them.
+      UnavailableError: they were not built, or JAX or the GPU's driver cannot run them.
     """
     kernels = module(platform)
+    if _refusal:
+        raise UnavailableError(_refusal)
     if platform == "cpu":
-        return Backend(platform, variant=_forced_instruction_set())
+        return Backend(platform)
     # With no GPU there is no driver to ask, and the program is being lowered for another machine.
     if cuda_devices() and (cause := kernels.probe()):
         raise UnavailableError(
@@ -95,3 +117,7 @@ def load(platform: str) -> Backend:
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"{message} Until then the slower 'xla' path is used.", stacklevel=1)
+
+
+if (_forced := os.environ.get("JAXNORM_CPU_ISA")) and isinstance(_modules["cpu"], ModuleType):
+    use_instruction_set(_forced)

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
-from jaxnorm._core import primitives
+from jaxnorm._core import internals, primitives
 from jaxnorm._core.options import Backend, Card, Executor, Op, Options
 from jaxnorm._core.roles import DATA, STATISTICS, Arrays
 from jaxnorm._core.shapes import result_types
 from jaxnorm._core.sharding import follow, has_auto_axes, like, mesh_of
-from jaxnorm._kernels import ffi, gpu_route, limits, loader, neighbours, split_over_mesh
+from jaxnorm._kernels import ffi, limits, loader
+from jaxnorm._kernels.gpu import executor, neighbours, route
+from jaxnorm._kernels.mesh import split
 from jaxnorm._plain import steps
 
 
 def execute(op: Op, options: Options, arrays: Arrays) -> Arrays:
     """All operands must vary over the same manual axes. Only "backward" takes peers."""
-    request = split_over_mesh.device_request(arrays.x)
+    request = split.device_request(arrays.x)
     values = _primitive.bind(
         *arrays.values(), op=op, options=options, roles=arrays.roles(), request=request
     )
@@ -70,7 +72,7 @@ def _batch(
         return results.values(), [None] * len(results.roles())
     # The kernels see the mapped axis as more samples.
     results = execute(op, options, Arrays.of(roles, primitives.leading(values, dims)))
-    if op != "forward" or options.rows or mapped.only(*DATA):
+    if op != "forward" or options.uses_row_kernels(op) or mapped.only(*DATA):
         return results.values(), [0] * len(results.roles())
     # Members with the same data have one set of statistics.
     results |= execute("moments", options, arrays.only(*DATA))
@@ -100,7 +102,7 @@ def _transpose(
     pulled = primitives.pull_back(
         lambda inputs: _plain(op, options, arrays | inputs),
         unknown,
-        primitives.nonzero(Arrays.of(results, cotangents)),
+        primitives.without_zeros(Arrays.of(results, cotangents)),
     )
     return [getattr(pulled, role) for role in roles]
 
@@ -116,6 +118,8 @@ def _late_obstacle(platform: str | None, ctx: Any, x: jax.Array) -> str | None:
     """What `limits.obstacle` could not yet know."""
     if platform is None:
         return "it needs a CPU or an NVIDIA GPU, and this program is for another platform"
+    if platform == "cuda" and internals.runs_on_host(ctx):
+        return "compute_on moves it off the GPU"
     if platform == "cuda" and any(map(jax.export.is_symbolic_dim, x.shape)):
         return f"a CUDA kernel is planned for known sizes, got shape {x.shape}"
     context = ctx.module_context
@@ -136,13 +140,12 @@ def _backend(platform: str | None, ctx: Any, options: Options, x: jax.Array) -> 
         if required:
             raise limits.refusal(cause)
         return None
-    if options.override and options.override.platform == platform:
-        return options.override
+    if (override := loader.override.value) and override.platform == platform:
+        return override
     try:
         return loader.load(platform)
     except loader.UnavailableError as error:
-        # Every installation has the CPU kernels, so their absence is never normal.
-        if required or platform == "cpu":
+        if required or isinstance(error, loader.BrokenInstallationError):
             raise
         loader.warn_once(str(error))
         return None
@@ -160,19 +163,19 @@ def _card(ctx: Any) -> Card:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _on_backend(
     backend: Backend,
-    around: neighbours.Neighbours | None,
+    gpu: tuple[Card, neighbours.Neighbours] | None,
     devices: int,
     op: Op,
     options: Options,
     arrays: Arrays,
 ) -> Arrays:
     kernel: Executor = functools.partial(ffi.call, backend)
-    if around:
-        kernel = functools.partial(gpu_route.execute, backend, around)
+    if gpu:
+        kernel = functools.partial(executor.execute, backend, *gpu)
     if devices > 1:
-        return split_over_mesh.over_auto_axes(kernel, devices, op, options, arrays)
+        return split.over_auto_axes(kernel, devices, op, options, arrays)
     if mesh_of(arrays.x).explicit_axes:
-        return split_over_mesh.over_explicit_axes(kernel, op, options, arrays)
+        return split.over_explicit_axes(kernel, op, options, arrays)
     return kernel(op, options, arrays)
 
 
@@ -196,22 +199,19 @@ def _lower(
         if backend is None:
             return _plain(op, options, arrays).values()
         card = _card(ctx) if platform == "cuda" else backend.card
-        around = card and neighbours.of(card, Arrays.of(roles, values), options.axis)
-        if parts and card and around and gpu_route.takes_addend(card, around, options, arrays):
+        gpu = card and (card, neighbours.of(Arrays.of(roles, values), options.axis))
+        if gpu and route.choose(*gpu, op, options, arrays).takes_two_gradients:
             arrays |= Arrays.of(("dy", "dy_addend"), parts)
         devices = _hidden_shards(ctx, arrays.x)
-        return _on_backend(backend, around, devices, op, options, arrays).values()
+        return _on_backend(backend, gpu, devices, op, options, arrays).values()
 
     types = [*ctx.avals_in, *(ctx.avals_in[roles.index("dy")] for _ in addends)]
     lower = mlir.lower_fun(body, multiple_results=True)
     return lower(ctx.replace(avals_in=types), *values, *addends)
 
 
-batching.fancy_primitive_batchers[_primitive] = _batch
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
+primitives.register(_primitive, _jvp, _batch, _transpose)
 for _platform in (None, "cpu", "cuda"):
+    _rule = primitives.in_own_precision(functools.partial(_lower, _platform))
     # Not cached: the route on a GPU depends on the operations that produce the operands.
-    mlir.register_lowering(
-        _primitive, functools.partial(_lower, _platform), platform=_platform, cacheable=False
-    )
+    mlir.register_lowering(_primitive, _rule, platform=_platform, cacheable=False)

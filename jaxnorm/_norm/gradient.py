@@ -44,7 +44,7 @@ def _in_kernel_form(execute: Executor, op: Op, options: Options, operands: Array
     axes = varying(*arrays.values())
     arrays = arrays.map(lambda _, array: vary(array, axes))
     # The row kernels round a float32 stream to a half type too.
-    narrows = options.pools_features and arrays.x.dtype == np.float32 and options.dtype in _HALVES
+    narrows = options.is_row_norm and arrays.x.dtype == np.float32 and options.dtype in _HALVES
     results = execute(
         op, options if narrows else options.replace(dtype=served(options.dtype)), arrays
     )
@@ -77,7 +77,12 @@ def _forward_rule(
     arrays = custom_vjp_primal_tree_values(primals)
     activation, length = options.activation, arrays.x.shape[-1]
     two_slopes = activation is not None and activation.steep is not None
-    signs = dresidual is not None and two_slopes and length % 8 == 0 and not options.on_rows(op)
+    signs = (
+        dresidual is not None
+        and two_slopes
+        and length % 8 == 0
+        and not options.uses_row_kernels(op)
+    )
     # A whole row gives its statistics again at no cost. One that devices share would not.
     shared = bool(options.peers) or may_be_split(arrays.x, (*options.reduced, options.axis))
     keeping = options.replace(signs=signs, statistics=options.statistics or shared)

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from jaxnorm._core import primitives
 from jaxnorm._core.options import Executor, Op, Options, Peers
 from jaxnorm._core.roles import CONSTANT, DATA, KINDS, STATISTICS, Arrays, Kind
-from jaxnorm._core.shapes import expanded, result_types, squeezed, widened
+from jaxnorm._core.shapes import expanded, result_types, squeezed, with_wide_x
 from jaxnorm._core.sharding import aligned, follow, tracked, varying
-from jaxnorm._kernels import limits, split_over_mesh
+from jaxnorm._kernels import limits
+from jaxnorm._kernels.mesh import split
 from jaxnorm._norm import gradient, tangent
 from jaxnorm._plain import passes, steps
 
@@ -27,7 +28,7 @@ _TERMS = ("x", "addend")  # of the total
 
 def bind(op: Op, options: Options, arrays: Arrays) -> Arrays:
     """Runs "forward", "moments" or "apply" on operands in which `limits` finds no obstacle."""
-    request = split_over_mesh.device_request(arrays.x)
+    request = split.device_request(arrays.x)
     values = _primitive.bind(
         *arrays.values(), op=op, options=options, roles=arrays.roles(), request=request
     )
@@ -37,7 +38,7 @@ def bind(op: Op, options: Options, arrays: Arrays) -> Arrays:
 def _composed(execute: Executor, op: Op, options: Options, arrays: Arrays) -> Arrays:
     """The norm as its steps, which leaves the gradient of what lies between them to JAX."""
     arrays, total = passes.added(arrays)
-    arrays = aligned(expanded(options, widened(arrays) if op == "forward" else arrays))
+    arrays = aligned(expanded(options, with_wide_x(arrays) if op == "forward" else arrays))
     # By way of the wider x, so that the total's gradient joins dx before that is rounded.
     total = total.map(lambda _, narrow: arrays.x.astype(narrow.dtype))
     return total | squeezed(options, steps.in_steps(execute, op, options, arrays))
@@ -46,7 +47,9 @@ def _composed(execute: Executor, op: Op, options: Options, arrays: Arrays) -> Ar
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def in_plain_jax(op: Op, options: Options, arrays: Arrays) -> Arrays:
     """What `bind` computes, for any operands."""
-    return _composed(steps.one_pass, op, options, arrays if op == "forward" else widened(arrays))
+    return _composed(
+        steps.one_pass, op, options, arrays if op == "forward" else with_wide_x(arrays)
+    )
 
 
 @primitives.inline_jit(0, 1)
@@ -143,7 +146,7 @@ def _jvp(
     request: Any,
 ) -> Any:
     arrays = Arrays.of(roles, primals)
-    moving = primitives.nonzero(Arrays.of(roles, tangents)).without("mask", *CONSTANT)
+    moving = primitives.without_zeros(Arrays.of(roles, tangents)).without("mask", *CONSTANT)
     if not moving:
         return primitives.with_tangents(bind(op, options, arrays), Arrays())
     return primitives.with_tangents(*_linearized(op, options, arrays, moving))
@@ -171,7 +174,7 @@ def _batch_over_peers(
     """For a `vmap` whose members pool their statistics. Also gives y's dim and the statistics'."""
     assert options.peers
     names, groups = options.peers
-    if dims.x is not None and not groups and not options.rows:
+    if dims.x is not None and not groups and not options.uses_row_kernels(op):
         # One more reduced axis, behind those that are not reduced, as the kernels need it.
         place = arrays.x.ndim - len(options.reduced) - 2
         others = tuple(name for name in names if name != axis.name)
@@ -220,7 +223,7 @@ def _lowered(op: Op, options: Options, arrays: Arrays) -> Arrays:
     return (gradient.value if one_rule else _in_steps)(op, options, arrays)
 
 
-ad.primitive_jvps[_primitive] = _jvp
-batching.fancy_primitive_batchers[_primitive] = _batch
+primitives.register(_primitive, _jvp, _batch)
 # Not cached, so that the kernels' lowering sees the operations that produce the operands.
-mlir.register_lowering(_primitive, mlir.lower_fun(_flat(_lowered)), cacheable=False)
+_lower = primitives.in_own_precision(mlir.lower_fun(_flat(_lowered)))
+mlir.register_lowering(_primitive, _lower, cacheable=False)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxnorm._core import primitives
 from jaxnorm._core.roles import Arrays
@@ -49,7 +49,7 @@ def _evaluate(*operands: jax.Array, map: _Map) -> list[jax.Array]:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, map: _Map) -> list[jax.Array | None]:
-    live = primitives.nonzero(Arrays.of(map.outputs.roles(), cotangents))
+    live = primitives.without_zeros(Arrays.of(map.outputs.roles(), cotangents))
     if not live:
         return [None] * len(operands)
     pulled = [None] * map.structure.num_leaves + map.pull_back(operands, live).values()
@@ -77,7 +77,5 @@ def _batch(axis: Any, values: Sequence[jax.Array], dims: Sequence[int | None], *
 
 _primitive = primitives.define("jaxnorm_tangent", _evaluate)
 _primitive.def_abstract_eval(lambda *operands, map: map.outputs.values())
-ad.primitive_transposes[_primitive] = _transpose
-ad.primitive_jvps[_primitive] = _jvp
-batching.fancy_primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+primitives.register(_primitive, _jvp, _batch, _transpose)
+mlir.register_lowering(_primitive, primitives.in_own_precision(mlir.lower_fun(_evaluate)))

@@ -11,10 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxnorm._core.options import Options
 from jaxnorm._core.roles import PER_GROUP, Arrays
-from jaxnorm._core.shapes import Shape, channel_shape, reduced_shape, sums_shape, widened
+from jaxnorm._core.shapes import Shape, channel_shape, reduced_shape, sums_shape, with_wide_x
 from jaxnorm._core.sharding import like, merge_axis, split_axis
 from jaxnorm._plain import signs
-from jaxnorm._plain.statistics import about_mean, nonzero, square
+from jaxnorm._plain.statistics import about_mean, checked, divisor, square
 
 
 def sum_to(value: jax.Array, shape: Shape) -> jax.Array:
@@ -65,7 +65,7 @@ def _unmasked(arrays: Arrays, value: jax.Array) -> jax.Array:
 
 def _deviation(arrays: Arrays, backwards: bool = False) -> jax.Array:
     """x + pre_bias less the exact mean, or its negative. See xla_ffi/formulas.h for the errors."""
-    x, center, error = widened(arrays).x, arrays.mean, arrays.mean_error
+    x, center, error = with_wide_x(arrays).x, arrays.mean, arrays.mean_error
     if arrays.pre_bias is not None:
         center = arrays.mean - arrays.pre_bias
         taken = arrays.mean - center
@@ -93,7 +93,7 @@ def gain(options: Options, arrays: Arrays) -> jax.Array:
 
 def correction(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
     """Slope and shift of what the statistics add to an unmasked element's dx."""
-    count = nonzero(arrays.count)
+    count = divisor(arrays.count)
     return 2 * arrays.dvar / count, arrays.dmean / count
 
 
@@ -146,13 +146,16 @@ def added(arrays: Arrays) -> tuple[Arrays, Arrays]:
 
 
 def moments(options: Options, arrays: Arrays) -> Arrays:
-    arrays = widened(arrays)
+    arrays = with_wide_x(arrays)
     values = _unmasked(arrays, arrays.x if arrays.pre_bias is None else arrays.x + arrays.pre_bias)
     if options.centered:
         return _moments(options, values, arrays)
-    squares = sum_to(square(values), reduced_shape(options, values.shape))
+    # As MarkedSquares in xla_ffi/row_formulas.h: an infinite element is no overflow.
+    terms = jnp.where(jnp.isinf(values), -jnp.inf, square(values))
+    squares = sum_to(terms, reduced_shape(options, values.shape))
     count, zeros = unmasked_count(arrays, squares), jnp.zeros_like(squares, values.dtype)
-    return Arrays(count=count, mean=zeros, var=squares / nonzero(count), mean_error=zeros)
+    var = jnp.where(squares < 0, jnp.inf, checked(squares / divisor(count)))
+    return Arrays(count=count, mean=zeros, var=var, mean_error=zeros)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -182,7 +185,7 @@ def _(options: Options, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
     if isinstance(tangent, SymbolicZero):
         return statistics, zeros
     deviation = _unmasked(arrays, _deviation(ungrouped(options, arrays | statistics.only("mean"))))
-    shape, size = reduced_shape(options, tangent.shape), nonzero(statistics.count)
+    shape, size = reduced_shape(options, tangent.shape), divisor(statistics.count)
     dmean, product = (
         group_total(options, sum_to(term, shape)) / size.astype(tangent.dtype)
         for term in (tangent, jnp.conj(deviation) * tangent)
@@ -219,7 +222,7 @@ def backward_terms(options: Options, arrays: Arrays) -> Arrays:
 def backward_reduce(options: Options, arrays: Arrays) -> Arrays:
     shape = sums_shape(options, arrays)
     sums = backward_terms(options, arrays).map(lambda _, term: sum_to(term, shape))
-    return small_gradients(options, arrays, sums) if options.pools_features else sums
+    return small_gradients(options, arrays, sums) if options.is_row_norm else sums
 
 
 def small_gradients(options: Options, arrays: Arrays, sums: Arrays) -> Arrays:

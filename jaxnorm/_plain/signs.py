@@ -7,7 +7,7 @@ from jax import lax
 from jaxnorm._core.activations import Activation
 from jaxnorm._core.options import Executor, Op, Options
 from jaxnorm._core.roles import Arrays
-from jaxnorm._core.shapes import statistics_dtype
+from jaxnorm._core.shapes import Shape, statistics_dtype
 from jaxnorm._core.sharding import like, merge_axis, split_axis
 
 
@@ -22,6 +22,14 @@ def pack(steep: jax.Array) -> jax.Array:
 
 def unpack(signs: jax.Array) -> jax.Array:
     return merge_axis((signs[..., None] & _bit_values(signs.ndim)) != 0, -1)
+
+
+def transposed(signs: jax.Array, lead: int, rows: int, shape: Shape) -> jax.Array:
+    """The signs of `[lead, rows, columns]` as those of `[lead, columns, rows]`, in this shape."""
+    # Eight bytes at a time, so that no array has an element for each bit.
+    blocks = signs.reshape(lead, rows // 8, 8, -1).transpose(2, 0, 3, 1)[:, :, :, None]
+    bits = jnp.arange(8, dtype=jnp.uint8).reshape(1, 1, 8, 1)
+    return sum((blocks[i] >> bits & 1) << i for i in range(8)).reshape(shape)  # type: ignore[union-attr]
 
 
 def times_slope(activation: Activation, steep: jax.Array, dy: jax.Array) -> jax.Array:

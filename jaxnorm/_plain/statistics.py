@@ -16,9 +16,14 @@ def square(value: jax.Array) -> jax.Array:
     return jnp.real(value * jnp.conj(value))
 
 
-def nonzero(count: jax.Array) -> jax.Array:
+def divisor(count: jax.Array) -> jax.Array:
     """A divisor that leaves the zero sums of an empty channel at zero."""
     return jnp.where(count > 0, count, 1)
+
+
+def checked(var: jax.Array) -> jax.Array:
+    """NaN for a variance that has overflowed, which would otherwise make y a plausible `bias`."""
+    return jnp.where(jnp.isinf(var), jnp.nan, jnp.where(var < 0, 0, var))
 
 
 def about_mean(
@@ -31,7 +36,7 @@ def about_mean(
     The first estimate of the mean is only that pivot. Sums about it do not cancel, and they take
     its rounding error back out, which makes a constant channel's mean exact.
     """
-    size = nonzero(count)
+    size = divisor(count)
 
     def per_value(total: jax.Array) -> jax.Array:
         # The select changes no value. Without it XLA fuses the division, as a product, into some
@@ -47,7 +52,7 @@ def about_mean(
     error = lax.stop_gradient((pivot - mean) + shift)
     # What is within the shift's own rounding is noise, and would show in a constant channel.
     error = jnp.where(abs(error) <= 4 * jnp.finfo(shift.dtype).eps * abs(shift), 0, error)
-    return Arrays(count=count, mean=mean, var=jnp.where(var < 0, 0, var), mean_error=error)
+    return Arrays(count=count, mean=mean, var=checked(var), mean_error=error)
 
 
 def pool(parts: Arrays, total: Total) -> Arrays:

@@ -34,7 +34,7 @@ def backward(
     """
     operands = arrays.without("dmean", "dvar")
     sums = execute("backward_reduce", options, operands.without("dtotal"))
-    gradients = sums if options.pools_features else passes.small_gradients(options, operands, sums)
+    gradients = sums if options.is_row_norm else passes.small_gradients(options, operands, sums)
     if exchange:
         gradients = exchange(gradients)
         totals = plus(gradients.only("dmean", "dvar"), arrays.only("dmean", "dvar"))

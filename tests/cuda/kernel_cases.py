@@ -4,6 +4,7 @@ The conformance suite reaches the kernels through the public functions. This rea
 and option that the handlers accept.
 """
 
+import contextlib
 import dataclasses
 
 import jax
@@ -90,7 +91,8 @@ def call(backend: Backend, case: Case, op: str, inputs: dict, outputs: list[str]
     workspace_bytes = backend.workspace_bytes or (lambda *_: 0)  # the CPU kernels take none
     if size := workspace_bytes(OPS.index(op), itemsize, *case.shape):
         types["workspace"] = jax.ShapeDtypeStruct((size,), np.uint8)
-    with jax.enable_x64(), jax.default_device(jax.devices(backend.platform)[0]):
+    forced = getattr(backend, "forced", contextlib.nullcontext)
+    with jax.enable_x64(), jax.default_device(jax.devices(backend.platform)[0]), forced():
         values = jax.ffi.ffi_call(backend.prefix + op, list(types.values()))(
             *(inputs[name] for name in KINDS if name in inputs),
             inputs=role_mask(inputs),
@@ -99,10 +101,9 @@ def call(backend: Backend, case: Case, op: str, inputs: dict, outputs: list[str]
             channel_axis=np.int64(2),
             activation=np.int64(ACTIVATIONS.index(case.activation)),
             epsilon=np.float64(case.epsilon),
-            variant=np.int64(backend.variant),
             **({} if case.slope is None else {"slope": np.float64(case.slope)}),
         )
-    return {name: np.asarray(value) for name, value in zip(types, values, strict=True)}
+        return {name: np.asarray(value) for name, value in zip(types, values, strict=True)}
 
 
 def draw(case: Case, seed: int = 0) -> Arrays:

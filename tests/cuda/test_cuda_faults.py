@@ -8,21 +8,22 @@ import emulator
 import jax
 import pytest
 from backends import TestBackend
-from emulator import VARIANTS, Settings, pretending
+from emulator import TIERS, Settings, pretending
 from kernel_cases import Case, check
 from trial import Trial
 
 pytestmark = emulator.required
 
+SOURCES = emulator.ROOT / "xla_ffi/cuda"
 # Between them, these reach every line below.
 TRIALS = [
-    (Case((2, 1100, 8, 1), group=8, activation="silu"), VARIANTS["cluster"]),
-    (Case((2, 1100, 8, 1), group=8, activation="silu"), VARIANTS["streaming"]),
-    (Case((1024, 1, 512, 1), group=8, span=1024), VARIANTS["block"]),
-    (Case((128, 1, 4096, 1), group=4096, span=128), VARIANTS["streaming"]),
+    (Case((2, 1100, 8, 1), group=8, activation="silu"), TIERS["cluster"]),
+    (Case((2, 1100, 8, 1), group=8, activation="silu"), TIERS["streaming"]),
+    (Case((1024, 1, 512, 1), group=8, span=1024), TIERS["block"]),
+    (Case((128, 1, 4096, 1), group=4096, span=128), TIERS["streaming"]),
     (
         Case((1, 64, 8, 1), activation="relu", residual="float32", signs=True, dy_addend=True),
-        VARIANTS["block"],
+        TIERS["block"],
     ),
 ]
 ROW_TRIALS = [
@@ -33,10 +34,11 @@ ROW_TRIALS = [
 ]
 
 
-def lines_with(text: str, files: str = "*.cu*") -> list:
+def lines_with(text: str, files: str = "**/*.cu*") -> list:
     found = [
-        pytest.param(path.name, number, id=f"{path.name}:{number}")
-        for path in sorted((emulator.ROOT / "xla_ffi/cuda").glob(files))
+        pytest.param(name, number, id=f"{name}:{number}")
+        for path in sorted(SOURCES.glob(files))
+        for name in [str(path.relative_to(SOURCES))]
         for number, line in enumerate(path.read_text().splitlines(), 1)
         if text in line
     ]
@@ -101,11 +103,11 @@ def test_a_block_that_leaves_its_cluster_early():
     assert "a block that has exited" in first_failure(*after_reads.values)
 
 
-@pytest.mark.parametrize(("file", "line"), lines_with("__pipeline_wait_prior(", "row*"))
+@pytest.mark.parametrize(("file", "line"), lines_with("__pipeline_wait_prior(", "rows/*"))
 def test_a_row_that_is_not_waited_for(file, line):
     assert re.search("copies in flight|times the bound", first_failure(file, line))
 
 
-@pytest.mark.parametrize(("file", "line"), lines_with(".sync()", "row*"))
+@pytest.mark.parametrize(("file", "line"), lines_with(".sync()", "rows/*"))
 def test_a_missing_barrier_among_the_blocks_of_a_row(file, line):
     assert re.search("a block that has exited|times the bound", first_failure(file, line))

@@ -8,7 +8,7 @@ import emulator
 import jax
 import numpy as np
 import pytest
-from backends import BACKENDS
+from backends import only
 from emulator import OPS, Settings, pretending
 from kernel_cases import Case, check, random_case
 from trial import Trial
@@ -68,27 +68,26 @@ def test_the_planned_tier_is_the_one_that_such_a_device_would_launch(device, tie
 
 
 @needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("tier", ["block", "streaming"])
 def test_a_forced_tier_runs_on_the_gpu(tier):
-    backend = dataclasses.replace(loader.load("cuda"), variant=emulator.VARIANTS[tier])
+    backend = emulator.on_gpu(emulator.TIERS[tier])
     check(backend, Case((2, 24, 16, 1), group=4))
     assert [_cuda.last_tier(0), _cuda.last_tier(1)] == [tier, tier]
 
 
 @needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("seed", range(40))
 def test_random_cases_on_the_gpu(seed):
     case = random_case(np.random.default_rng(seed), most_elements=1_000_000)
-    backend = loader.load("cuda")
-    for variant in emulator.VARIANTS.values():
-        check(dataclasses.replace(backend, variant=variant), case)
-    check(backend, case, passes=True)
+    for tier in emulator.TIERS.values():
+        check(emulator.on_gpu(tier), case)
+    check(emulator.on_gpu(), case, passes=True)
 
 
 @needs_gpu
-@pytest.mark.parametrize(
-    "backend", [b for b in BACKENDS if b.kind == "cuda"], ids=lambda b: b.name, indirect=True
-)
+@only(lambda b: b.kind == "cuda")
 def test_the_handlers_run_inside_a_cuda_graph(backend):
     trial = Trial("group", (4, 2048, 64), groups=8, activation="silu")
     problems = [dataclasses.replace(trial, seed=seed).problem() for seed in range(2)]

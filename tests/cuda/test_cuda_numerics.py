@@ -3,17 +3,17 @@
 import emulator
 import numpy as np
 import pytest
-from emulator import VARIANTS, Settings, pretending
+from emulator import TIERS, Settings, pretending
 from kernel_cases import Case, call, check, draw, run
 from oracle import assert_within
 
 pytestmark = emulator.required
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=TIERS)
 def backend(request):
     with pretending(Settings(sms=1)):  # so that each thread has many steps
-        yield emulator.backend(VARIANTS[request.param])
+        yield emulator.backend(TIERS[request.param])
 
 
 def outliers(x, rows):

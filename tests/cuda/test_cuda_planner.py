@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from emulator import OPS, VARIANTS, Settings, pretending
+from emulator import OPS, TIERS, Settings, pretending
 from kernel_cases import STATISTICS, Case, call, draw, expected
 from oracle import assert_within
 
@@ -182,7 +182,7 @@ def untouched(dims, dtype, last_sample):
     return jax.device_put(array, jax.devices("cpu")[0], may_alias=True)
 
 
-@pytest.mark.parametrize("tier", VARIANTS)
+@pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("sample", [(1, 2048, 8, 1), (1, 4, 2, 2048)], ids=["rows", "runs"])
 def test_the_last_sample_of_over_two_billion_elements(sample, tier):
     last = Case(sample, group=2, dtype="float16", activation="relu")
@@ -192,7 +192,7 @@ def test_the_last_sample_of_over_two_billion_elements(sample, tier):
     case = dataclasses.replace(last, dims=dims)
     x, dy = (untouched(dims, np.float16, arrays[name]) for name in ("x", "dy"))
 
-    backend = emulator.backend(VARIANTS[tier])
+    backend = emulator.backend(TIERS[tier])
     with pretending(Settings(edge_blocks=16)):
         results = call(backend, case, "forward", {"x": x}, ["y", "signs", *STATISTICS])
         saved = {name: results[name] for name in ("signs", *STATISTICS)}

@@ -8,7 +8,7 @@ import emulator
 import jax
 import numpy as np
 import pytest
-from emulator import T4, VARIANTS, Settings, pretending
+from emulator import T4, TIERS, Settings, pretending
 from kernel_cases import Case, call, check, draw, expected, random_case, run
 from oracle import assert_within
 
@@ -19,10 +19,10 @@ SMALL = Case((2, 24, 16, 1), group=4, activation="relu")
 NEEDS_OPT_IN = Case((1, 2048, 8, 1), group=8)
 
 
-def tiers_run(case: Case, variant: int) -> list[str]:
+def tiers_run(case: Case, tier: int) -> list[str]:
     """Checks the case, and names the tier that the forward and the backward really launched."""
     emulator.launches()
-    check(emulator.backend(variant), case)
+    check(emulator.backend(tier), case)
     tiers = []
     for launch in emulator.launches():
         if launch.kernel in ("forward", "backward"):
@@ -37,8 +37,8 @@ def tiers_run(case: Case, variant: int) -> list[str]:
 def test_random_cases_in_every_tier_and_as_four_passes(seed):
     case = random_case(np.random.default_rng(seed), most_elements=30_000)
     with pretending(Settings(seed=seed, misalign=seed % 7 == 0, sms=(1, 4, 132)[seed % 3])):
-        for variant in VARIANTS.values():
-            check(emulator.backend(variant), case)
+        for tier in TIERS.values():
+            check(emulator.backend(tier), case)
         check(emulator.backend(), case, passes=True)
 
 
@@ -46,8 +46,8 @@ def test_random_cases_in_every_tier_and_as_four_passes(seed):
 def test_random_cases_on_a_t4(seed):
     case = random_case(np.random.default_rng(seed), most_elements=30_000)
     with pretending(dataclasses.replace(T4, seed=seed, misalign=seed % 7 == 0)):
-        check(emulator.backend(VARIANTS["block"]), case)
-        check(emulator.backend(VARIANTS["streaming"]), case, passes=seed % 2)
+        check(emulator.backend(TIERS["block"]), case)
+        check(emulator.backend(TIERS["streaming"]), case, passes=seed % 2)
 
 
 @pytest.mark.parametrize("device", [T4, Settings()], ids=["T4", "H100"])
@@ -57,10 +57,10 @@ def test_random_cases_on_a_t4(seed):
 def test_batches_of_loads_that_end_early(rows, dtype, tier, device):
     case = Case((1, rows, 8, 1), dtype=dtype, activation="relu", residual=dtype, signs=True)
     with pretending(dataclasses.replace(device, sms=1)):
-        assert tiers_run(case, VARIANTS[tier]) == [tier, tier]
+        assert tiers_run(case, TIERS[tier]) == [tier, tier]
 
 
-@pytest.mark.parametrize("tier", VARIANTS)
+@pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize(
     "case",
     [
@@ -73,7 +73,7 @@ def test_batches_of_loads_that_end_early(rows, dtype, tier, device):
     ids=["one element", "groups", "pools and groups", "pooled runs", "signs"],
 )
 def test_a_forced_tier_runs(case, tier):
-    assert tiers_run(case, VARIANTS[tier]) == [tier, tier]
+    assert tiers_run(case, TIERS[tier]) == [tier, tier]
 
 
 @pytest.mark.parametrize("direction", [0, 1], ids=["forward", "backward"])
@@ -92,11 +92,11 @@ def test_the_largest_slab_of_a_tier_and_the_next_larger(case_of, tier, next_tier
         case = case_of(size)
         itemsize = jax.numpy.dtype(case.dtype).itemsize
         op = emulator.OPS[direction]
-        return emulator.planned(op, case.shape, itemsize, variant=VARIANTS[tier])[0].tier != tier
+        return emulator.planned(op, case.shape, itemsize, tier=TIERS[tier])[0].tier != tier
 
     beyond = bisect.bisect_left(range(1 << 20), True, lo=1, key=is_beyond)
-    assert tiers_run(case_of(beyond - 1), VARIANTS[tier])[direction] == tier
-    assert tiers_run(case_of(beyond), VARIANTS[tier])[direction] == next_tier
+    assert tiers_run(case_of(beyond - 1), TIERS[tier])[direction] == tier
+    assert tiers_run(case_of(beyond), TIERS[tier])[direction] == next_tier
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,9 @@ def test_the_largest_slab_of_a_tier_and_the_next_larger(case_of, tier, next_tier
     ids=["no clusters", "built without clusters", "no room for a cluster", "no opt-in"],
 )
 def test_a_refused_tier_falls_back(settings, case, forced, fallback):
-    assert tiers_run(case, VARIANTS[forced]) == [forced, forced]
+    assert tiers_run(case, TIERS[forced]) == [forced, forced]
     with pretending(settings):
-        assert tiers_run(case, VARIANTS[forced]) == [fallback, fallback]
+        assert tiers_run(case, TIERS[forced]) == [fallback, fallback]
 
 
 @pytest.mark.parametrize("group", [8, 4096])
@@ -130,13 +130,13 @@ def test_narrow_and_odd_rows_still_move_whole_vectors(dims):
     assert {launch.vector_bytes for launch in emulator.launches()} - {0} == {16}
 
 
-@pytest.mark.parametrize("tier", VARIANTS)
+@pytest.mark.parametrize("tier", TIERS)
 def test_the_bits_do_not_depend_on_the_order_of_threads_and_blocks(tier):
     case = Case((3, 700, 12, 1), group=3, activation="silu", mask=True, pre_bias=True, span=3)
     results = []
     for seed in range(3):
         with pretending(Settings(seed=seed)):
-            results.append(run(emulator.backend(VARIANTS[tier]), case, draw(case)))
+            results.append(run(emulator.backend(TIERS[tier]), case, draw(case)))
     np.testing.assert_equal(results[1:], [results[0]] * 2)
 
 
@@ -149,10 +149,10 @@ def test_each_device_loads_the_kernels_before_a_launch_and_retries_after_a_failu
         check(emulator.backend(), SMALL)
 
 
-@pytest.mark.parametrize("tier", VARIANTS)
+@pytest.mark.parametrize("tier", TIERS)
 def test_the_driver_is_asked_only_about_a_new_problem(tier):
     # Each thread keeps its own answers, and XLA runs small programs on the calling one.
-    backend, arrays = emulator.backend(VARIANTS[tier]), draw(SMALL)
+    backend, arrays = emulator.backend(TIERS[tier]), draw(SMALL)
     with pretending(Settings(device=3)):
         emulator.driver_queries()
         run(backend, SMALL, arrays)
@@ -166,7 +166,7 @@ def test_each_kernel_that_serves_a_shape_is_admitted_by_itself():
     with pretending(Settings(device=4)):  # on which no kernel has opted in yet
         for changes in ({}, {"mask": True}, {"dtype": "float16"}):
             case = dataclasses.replace(half, **changes)
-            assert tiers_run(case, VARIANTS["block"]) == ["block", "block"]
+            assert tiers_run(case, TIERS["block"]) == ["block", "block"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -181,14 +181,14 @@ def test_silu_s_own_loop_is_taken_only_without_a_residual(dtype, residual, dresi
     inputs = {name: array for name, array in arrays.items() if residual or name != "residual"}
     inputs |= {name: wanted[name][0].astype(np.float32) for name in ("count", "mean", "var")}
     outputs = ["dx"] + ["dresidual"] * dresidual
-    results = call(emulator.backend(VARIANTS["block"]), case, "backward", inputs, outputs)
+    results = call(emulator.backend(TIERS["block"]), case, "backward", inputs, outputs)
     assert emulator.last_tier(1) == "block"
     for name in outputs:
         assert_within(name, results[name], *wanted[name])
 
 
 def test_calls_from_several_threads_at_once():
-    backends = [emulator.backend(variant) for variant in VARIANTS.values()] * 3
+    backends = [emulator.backend(tier) for tier in TIERS.values()] * 3
     with concurrent.futures.ThreadPoolExecutor(len(backends)) as pool:
         list(pool.map(lambda backend: check(backend, NEEDS_OPT_IN), backends))
 
@@ -197,10 +197,9 @@ def test_calls_from_several_threads_at_once():
     ("settings", "changes", "message"),
     [
         (Settings(launch_error=2), {}, "CUDA error 2"),
-        (Settings(), {"variant": 4}, "not a CUDA tier"),
         (Settings(), {"workspace_bytes": lambda *_: 0}, "workspace is too small"),
     ],
-    ids=["launch fails", "unknown variant", "no workspace"],
+    ids=["launch fails", "no workspace"],
 )
 def test_a_failure_is_an_exception_and_the_next_call_works(settings, changes, message):
     case = Case((1, 1 << 18, 1, 1))

@@ -36,7 +36,7 @@ def test_bytes_moved(tier, dtype, fused):
     case = dataclasses.replace(LAYERS[tier], dtype=dtype, **options)
     emulator.launches()
     with pretending(Settings(sms=8)):
-        run(emulator.backend(emulator.VARIANTS[tier]), case, draw(case))
+        run(emulator.backend(emulator.TIERS[tier]), case, draw(case))
     assert [emulator.last_tier(0), emulator.last_tier(1)] == [tier, tier]
     moved = sum(launch.global_bytes for launch in emulator.launches())
     tensors = moved / (math.prod(case.dims) * jnp.dtype(dtype).itemsize)

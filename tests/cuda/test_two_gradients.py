@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from emulator import T4, VARIANTS, Settings, pretending
+from emulator import T4, TIERS, Settings, pretending
 from jax.sharding import AxisType, NamedSharding
 from kernel_cases import Case, check, random_case
 
@@ -30,15 +30,15 @@ def with_addend(case: Case) -> Case:
 
 @pytest.mark.parametrize(
     ("device", "tier"),
-    [*((Settings(sms=1), tier) for tier in VARIANTS), (T4, "block"), (T4, "streaming")],
-    ids=[*VARIANTS, "T4-block", "T4-streaming"],
+    [*((Settings(sms=1), tier) for tier in TIERS), (T4, "block"), (T4, "streaming")],
+    ids=[*TIERS, "T4-block", "T4-streaming"],
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 @pytest.mark.parametrize("rows", [3, 410])
 def test_every_tier_adds_the_gradients(rows, dtype, device, tier):
     with pretending(device):
         case = with_addend(Case((1, rows, 8, 1), group=8, dtype=dtype))
-        check(emulator.backend(VARIANTS[tier]), case)
+        check(emulator.backend(TIERS[tier]), case)
     assert emulator.last_tier(1) == tier
 
 
@@ -49,8 +49,8 @@ def test_random_cases_in_every_tier_and_as_passes(seed):
     case = with_addend(next(case for case in cases if case.signs))
     device = T4 if seed % 4 == 0 else Settings(sms=(1, 4, 132)[seed % 3])
     with pretending(dataclasses.replace(device, seed=seed, misalign=seed % 5 == 0)):
-        for variant in VARIANTS.values():
-            check(emulator.backend(variant), case)
+        for tier in TIERS.values():
+            check(emulator.backend(tier), case)
         check(emulator.backend(), case, passes=True)
 
 
@@ -59,7 +59,7 @@ def test_the_addend_takes_no_shared_memory_on_chip(tier):
     case = with_addend(Case((1, 3000, 8, 1), group=8))
     emulator.launches()
     for dy_addend in (False, True):
-        check(emulator.backend(VARIANTS[tier]), dataclasses.replace(case, dy_addend=dy_addend))
+        check(emulator.backend(TIERS[tier]), dataclasses.replace(case, dy_addend=dy_addend))
     alone, added = (launch for launch in emulator.launches() if launch.kernel == "backward")
     assert added.shared_bytes == alone.shared_bytes
     assert added.global_bytes - alone.global_bytes == 3000 * 8 * 4
@@ -222,7 +222,7 @@ class Rows:
 
         return jax.vjp(forward, x, scale)[1]((dy, dshortcut, dtotal))
 
-    def check(self, sharding=None, variant=0) -> list[str]:
+    def check(self, sharding=None, tier=0) -> list[str]:
         """Holds the gradients against the oracle, and names the calls that had an addend."""
         random = np.random.default_rng(0)
         x, dtotal = random.standard_normal((2, *self.shape)).astype(jnp.dtype(self.dtype))
@@ -235,9 +235,10 @@ class Rows:
         norm.pull_back(parts[0] + parts[1])
 
         operands = *jax.device_put([x, *parts, dtotal], sharding), scale
-        with loader.override(dataclasses.replace(emulator.backend(variant), card=Card(90))):
+        with loader.override(dataclasses.replace(emulator.backend(), card=Card(90))):
             compiled = jax.jit(self.gradients).lower(*operands).compile()
-        dx, dscale = map(np.asarray, compiled(*operands))
+        with emulator.backend(tier).forced():
+            dx, dscale = map(np.asarray, compiled(*operands))
         oracle.assert_within("dx", dx, norm.values["dx"] + dtotal, norm.bounds["dx"])
         oracle.assert_within(
             "dscale", dscale[None, None], norm.values["dscale"], norm.bounds["dscale"]
@@ -247,8 +248,8 @@ class Rows:
 
 @pytest.mark.parametrize(
     ("device", "tier"),
-    [*((Settings(), tier) for tier in VARIANTS), (T4, "block"), (Settings(misalign=True), "block")],
-    ids=[*VARIANTS, "T4", "misaligned"],
+    [*((Settings(), tier) for tier in TIERS), (T4, "block"), (Settings(misalign=True), "block")],
+    ids=[*TIERS, "T4", "misaligned"],
 )
 @pytest.mark.parametrize(
     "rows",
@@ -257,7 +258,7 @@ class Rows:
 )
 def test_the_row_kernel_gets_both_gradients(rows, device, tier):
     with pretending(device):
-        assert rows.check(variant=VARIANTS[tier]) == ["backward"]
+        assert rows.check(tier=TIERS[tier]) == ["backward"]
     assert emulator.last_tier(1) == tier
 
 

@@ -1,30 +1,29 @@
 """Runs the CUDA kernels on the CPU, as FFI targets. docs/gpu.md says what that can show.
 
-The library is built from this folder's CMakeLists.txt into `build/emulator`, or into the folder
-that JAXNORM_TEST_EMULATOR names.
+The library is built from this folder's CMakeLists.txt into `build/emulator`.
 """
 
 import contextlib
 import ctypes
 import dataclasses
 import functools
-import os
 import pathlib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import pytest
 
 from jaxnorm._core.options import Backend, Op
+from jaxnorm._kernels import loader
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-LIBRARY = ROOT / os.environ.get("JAXNORM_TEST_EMULATOR", "build/emulator") / "libemulator.so"
+LIBRARY = ROOT / "build/emulator/libemulator.so"
 MISSING = None if LIBRARY.exists() else f"the CUDA emulator is not built: there is no {LIBRARY}"
 required = pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
 PREFIX = "jaxnorm_emulated_"
 OPS = typing.get_args(Op)
-VARIANTS = {"block": 1, "cluster": 2, "streaming": 3}
+TIERS = {"block": 1, "cluster": 2, "streaming": 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +114,32 @@ def workspace_bytes(op: int, itemsize: int, *shape: int) -> int:
     return size
 
 
-def backend(variant: int = 0) -> Backend:
-    """For `loader.override`. A variant other than 0 forces a tier: see VARIANTS."""
-    _library()
-    return Backend("cpu", PREFIX, workspace_bytes, variant)
+@dataclasses.dataclass(frozen=True)
+class Tiered(Backend):
+    """CUDA kernels and a tier. That is a setting of the process, and so no part of a program."""
+
+    tier: int = dataclasses.field(default=0, compare=False)  # see TIERS; 0 is the planner's choice
+    force_tier: Callable[[int], None] | None = dataclasses.field(default=None, compare=False)
+
+    @contextlib.contextmanager
+    def forced(self) -> Iterator[None]:
+        """Calls must finish inside this context."""
+        self.force_tier(self.tier)
+        try:
+            yield
+        finally:
+            self.force_tier(0)
+
+
+def backend(tier: int = 0) -> Tiered:
+    """For `loader.override`."""
+    return Tiered("cpu", PREFIX, workspace_bytes, None, tier, _library().emulator_force_tier)
+
+
+def on_gpu(tier: int = 0) -> Tiered:
+    """The real kernels in the same form."""
+    force_tier = loader.module("cuda").force_tier
+    return Tiered(**vars(loader.load("cuda")), tier=tier, force_tier=force_tier)
 
 
 @contextlib.contextmanager
@@ -155,7 +176,7 @@ def planned(
     shape: Sequence[int],
     itemsize: int,
     *,
-    variant: int = 0,
+    tier: int = 0,
     dy_itemsize: int | None = None,
     residual_itemsize: int = 0,
     aligned: bool = True,
@@ -176,5 +197,5 @@ def planned(
         grad_span if op == "backward" else 1,
         workspace_bytes(ordinal, itemsize, *shape) if workspace is None else workspace,
     )
-    text = _library().emulator_plans(ordinal, _integers(shape), _integers(options), variant)
+    text = _library().emulator_plans(ordinal, _integers(shape), _integers(options), tier)
     return _records(Pass, text)

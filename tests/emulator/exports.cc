@@ -115,6 +115,8 @@ EMULATOR_EXPORT int64_t emulator_workspace_bytes(int op, int itemsize, const int
   }
 }
 
+EMULATOR_EXPORT void emulator_force_tier(int tier) { ForceTier(static_cast<Tier>(tier)); }
+
 EMULATOR_EXPORT const char* emulator_last_tier(int op) {
   return TierName(LastTier(static_cast<Op>(op)));
 }
@@ -125,14 +127,14 @@ EMULATOR_EXPORT const char* emulator_probe(int machine_code, int ptx, int toolki
 
 // One line for each pass of each plan. `options` are Problem's fields from itemsize on.
 EMULATOR_EXPORT const char* emulator_plans(int op, const int64_t* shape, const int64_t* options,
-                                           int variant) {
+                                           int tier) {
   const Problem problem{static_cast<Op>(op), ShapeAt(shape),  int(options[0]), int(options[1]),
                         int(options[2]),     options[3] != 0, options[4] != 0, int(options[5]),
                         options[6],          options[7]};
   const Device device{int(settings.architecture), int(settings.sms), int(settings.shared_per_block),
                       int(settings.shared_per_sm), settings.architecture >= 90};
   std::string text;
-  for (const Plan& plan : PlansFor(problem, device, static_cast<Tier>(variant))) {
+  for (const Plan& plan : PlansFor(problem, device, static_cast<Tier>(tier))) {
     for (const Pass& pass : plan.passes) {
       const Tiling& tiling = pass.tiling;
       text += std::string(TierName(plan.tier)) + " " + OpName(pass.kernel);

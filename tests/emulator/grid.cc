@@ -75,7 +75,7 @@ Thread& Self() { return *static_cast<Thread*>(current); }
 
 std::string Show(Site site) {
   const std::string file = site.file;
-  return file.substr(file.rfind('/') + 1) + ":" + std::to_string(site.line);
+  return file.substr(file.rfind("cuda/") + 5) + ":" + std::to_string(site.line);
 }
 
 // Whether a test has asked for the call at this place to go wrong.

@@ -12,7 +12,7 @@
 
 #include "tests/emulator/grid.h"
 #include "tests/emulator/settings.h"
-#include "xla_ffi/cuda/row_kernels.h"
+#include "xla_ffi/cuda/rows/kernels.h"
 #include "xla_ffi/decode.h"
 
 namespace emulator {

@@ -157,3 +157,47 @@ def test_imports():
     environment = os.environ | {"KERAS_BACKEND": "numpy"}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
     assert b"ImportError: jaxnorm.keras needs Keras on JAX" in done.stderr
+
+
+def test_a_mask_reaches_the_metrics_under_fuse():
+    embedding = keras.layers.Embedding(2, 2, mask_zero=True, weights=[np.eye(2)])
+    model = keras.Sequential([embedding, jaxnorm.keras.LayerNormalization()])
+    model.compute_loss_and_updates = jaxnorm.fuse(model.compute_loss_and_updates)
+    model.compile("adam", "mse", metrics=["categorical_accuracy"])
+    tokens, labels = np.array([[1, 0, 0, 0]]), np.float32([[[0, 1]] * 4])
+    assert model.evaluate(tokens, labels, verbose=0)[1] == 1
+
+
+def stateful_model():
+    keras.utils.set_random_seed(0)
+    dense = keras.layers.Dense(3, activity_regularizer="l2")
+    layers = [jaxnorm.keras.BatchNormalization(), keras.layers.Dropout(0.5), dense]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile("adam", "mse")
+    return model, np.float32([[1, 2, 3], [3, 6, 9]])
+
+
+def test_a_model_that_is_called_under_fuse_updates_its_variables():
+    (ours, x), (theirs, _) = stateful_model(), stateful_model()
+    results = jaxnorm.fuse(lambda x: ours(x, training=True))(x), theirs(x, training=True)
+    np.testing.assert_allclose(*results, rtol=1e-5)
+    for found, right in zip(*([*m.variables, *m.losses] for m in (ours, theirs)), strict=True):
+        np.testing.assert_allclose(np.asarray(found), np.asarray(right), rtol=1e-5)
+
+
+def test_fuse_inside_a_stateless_call():
+    model, x = stateful_model()
+    variables = [
+        [v.value for v in vs] for vs in (model.trainable_variables, model.non_trainable_variables)
+    ]
+    expected = model.stateless_call(*variables, x, training=True, return_losses=True)
+    model.layers[0].call = jaxnorm.fuse(model.layers[0].call)
+    found = model.stateless_call(*variables, x, training=True, return_losses=True)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
+
+
+def test_explain_leaves_a_model_usable():
+    model, x = stateful_model()
+    assert len(jaxnorm.explain(lambda x: model(x, training=True), x)) == 1
+    np.testing.assert_array_equal(model.layers[0].moving_mean, 0)
+    assert np.isfinite(model.fit(x, x, verbose=0).history["loss"])

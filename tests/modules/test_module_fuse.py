@@ -25,6 +25,7 @@ from flax import linen as nn
 import jaxnorm
 import jaxnorm.linen
 from jaxnorm import explain, fuse
+from jaxnorm._layers import flax_options
 
 if nnx:
     import jaxnorm.nnx
@@ -239,8 +240,9 @@ def test_explain_leaves_an_nnx_model_as_it_is():
 @needs_nnx
 def test_nnx_classes_are_restored_even_after_an_error_which_names_the_way_out():
     original = nnx.BatchNorm.__call__
-    with pytest.raises(errors.TraceContextError, match=r"jaxnorm\.nnx\.fuse"):
+    with pytest.raises(errors.TraceContextError) as caught:
         fuse(lambda model: model(X))(nnx_network())
+    assert "jaxnorm.nnx.fuse" in str(caught.value)
     assert nnx.BatchNorm.__call__ is original
 
 
@@ -260,3 +262,78 @@ def test_another_thread_keeps_flax_s_layers(flavour):
 
     assert kernels(function) == ["jaxnorm_forward"]
     assert found == [[]]
+
+
+@needs_nnx
+@pytest.mark.parametrize("outer", [lambda f: f, lambda f: nnx.jit(f)], ids=["eager", "jit"])
+@pytest.mark.parametrize("library", ["flax", "jaxnorm"])
+def test_state_in_refs_is_updated(library, outer):
+    with nnx.var_defaults(ref=True):
+        kind = (nnx if library == "flax" else jaxnorm.nnx).BatchNorm
+        norm = kind(1, momentum=0.5, rngs=nnx.Rngs(0))
+    ref, step = norm.mean.get_raw_value(), outer(jaxnorm.nnx.fuse(lambda norm, x: norm(x)))
+    for expected in (1, 1.5):
+        step(norm, jnp.array([[1.0], [3.0]]))
+        assert norm.mean[...] == ref[...] == expected
+
+
+@needs_nnx
+def test_a_whole_model_in_refs():
+    with nnx.var_defaults(ref=True):
+        ours, theirs = (nnx_network().norms[0] for _ in "ab")
+        ours, theirs = (
+            nnx.Sequential(n, nnx.Dropout(0.5, rngs=nnx.Rngs(0)), n) for n in (ours, theirs)
+        )
+    for _ in range(2):
+        assert_same(jaxnorm.nnx.fuse(ours)(X), theirs(X))
+        explain(jaxnorm.nnx.fuse(ours), X)
+    assert_same(ours.layers[0].var[...], theirs.layers[0].var[...])
+
+
+@needs_nnx
+@pytest.mark.parametrize("fuse_is_inside", [True, False])
+def test_nnx_capture_sees_the_norm_s_output(fuse_is_inside):
+    original = nnx.LayerNorm.__call__
+    model = nnx.Sequential(nnx.LayerNorm(8, rngs=nnx.Rngs(0)), nnx.relu)
+
+    def call(model, x):
+        return model(x)
+
+    def capturing(function):
+        return nnx.capture(function, nnx.Intermediate, method_outputs=nnx.Intermediate)
+
+    fused = jaxnorm.nnx.fuse
+    ours = (capturing(fused(call)) if fuse_is_inside else fused(capturing(call)))(model, X)
+    assert len(jax.tree.leaves(ours)) == 3
+    assert_same(ours, capturing(call)(model, X))
+    assert nnx.LayerNorm.__call__ is original
+
+
+@each_flavour
+def test_a_layer_with_an_option_that_is_new_to_us(flavour, monkeypatch):
+    theirs, ours = (nn, jaxnorm.linen) if flavour == "linen" else (nnx, jaxnorm.nnx)
+    stock, own = (Layer(flavour, "LayerNorm", X, library) for library in ("flax", "jaxnorm"))
+    original = theirs.LayerNorm.__init__
+
+    def with_option(self, *args, zero_centered=False, **kwargs):
+        original(self, *args, **kwargs)
+
+    monkeypatch.setattr(theirs.LayerNorm, "__init__", with_option)
+    with pytest.warns(UserWarning, match="zero_centered"):
+        (row,) = explain(fuse(lambda: stock.apply(stock.params, {}, X)))
+    assert not row.kernels and "does not know its option zero_centered" in row.reason
+    own.apply(own.params, {}, X)
+    monkeypatch.setattr(ours.LayerNorm, "zero_centered", True, raising=False)
+    with pytest.raises(ValueError, match="does not know Flax's option zero_centered"):
+        own.apply(own.params, {}, X)
+
+
+@each_flavour
+@each_kind
+def test_every_option_of_this_flax_is_known(flavour, kind):
+    assert not flax_options.unknown(getattr(nn if flavour == "linen" else nnx, kind), kind)
+
+
+def test_a_linen_module_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match=r"jaxnorm.fuse\(model.apply\)"):
+        fuse(Network())

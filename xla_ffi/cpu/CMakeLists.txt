@@ -2,23 +2,20 @@
 
 find_package(Threads REQUIRED)
 
-add_library(jaxnorm_cpu STATIC handlers.cc instruction_sets.cc plan.cc run.cc run_rows.cc
+add_library(jaxnorm_cpu STATIC handlers.cc instruction_sets.cc plan.cc run.cc rows/run.cc
             workers.cc)
 target_link_libraries(jaxnorm_cpu PUBLIC jaxnorm_common Threads::Threads)
 # The pragmas alone: no OpenMP runtime is linked.
 target_compile_options(jaxnorm_cpu PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math)
 # As fast as at -O3, and built in half the time.
-set_source_files_properties(row_task.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+set_source_files_properties(rows/task.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 
 function(add_instruction_set name)
-  add_library(jaxnorm_${name} OBJECT passes.cc row_task.cc)
+  add_library(jaxnorm_${name} OBJECT passes.cc rows/task.cc)
   target_link_libraries(jaxnorm_${name} PRIVATE jaxnorm_common)
   target_compile_definitions(jaxnorm_${name} PRIVATE JAXNORM_PASS_TABLE=k${name}Passes
                                                      JAXNORM_ROW_KERNEL=k${name}Rows)
   target_compile_options(jaxnorm_${name} PRIVATE -ffp-contract=fast ${ARGN})
-  if(name IN_LIST JAXNORM_UNSANITIZED)  # each is slow to build under the sanitizers
-    target_compile_options(jaxnorm_${name} PRIVATE -fno-sanitize=all)
-  endif()
   target_sources(jaxnorm_cpu PRIVATE $<TARGET_OBJECTS:jaxnorm_${name}>)
 endfunction()
 

@@ -18,10 +18,11 @@ struct FixedFormula : Formula<kActivation, Math<A>> {
 // This and all later activations can share one copy of the passes, which keeps the build short.
 inline constexpr Activation kFirstShared = Activation::kLeakyRelu;
 
-// Chooses for each vector, by a branch that always goes the same way.
-template <typename A>
+// Chooses among those from kFirst on for each vector, by a branch that always goes the same way.
+template <typename A, Activation kFirst = kFirstShared>
 class SharedFormula {
   using V = Vec<A>;
+  using Relu = Formula<Activation::kRelu, Math<A>>;
   using Leaky = Formula<Activation::kLeakyRelu, Math<A>>;
 
  public:
@@ -35,17 +36,24 @@ class SharedFormula {
   JAXNORM_INLINE V Pull(V z, V dy) const {
     return With([&](auto formula) JAXNORM_LAMBDA { return formula.Pull(z, dy); });
   }
-  JAXNORM_INLINE Flags<A> IsSteep(V z) const { return Leaky{slope_}.IsSteep(z); }
+  JAXNORM_INLINE Flags<A> IsSteep(V z) const {
+    return IsRelu() ? Relu{}.IsSteep(z) : Leaky{slope_}.IsSteep(z);
+  }
   JAXNORM_INLINE V PullBySign(Flags<A> steep, V dy) const {
-    return Leaky{slope_}.PullBySign(steep, dy);
+    return IsRelu() ? Relu{}.PullBySign(steep, dy) : Leaky{slope_}.PullBySign(steep, dy);
   }
 
  private:
+  JAXNORM_INLINE bool IsRelu() const {
+    return kFirst <= Activation::kRelu && activation_ == Activation::kRelu;
+  }
+
   template <typename Visit>
   JAXNORM_INLINE V With(Visit visit) const {
-    return WithActivation<int(kFirstShared)>(activation_, [&](auto known) JAXNORM_LAMBDA {
+    return WithActivation<int(kFirst)>(activation_, [&](auto known) JAXNORM_LAMBDA {
       constexpr Activation kActivation = decltype(known)::value;
-      static_assert(HasSigns(kActivation) == (kActivation == Activation::kLeakyRelu));
+      static_assert(HasSigns(kActivation) ==
+                    (kActivation == Activation::kRelu || kActivation == Activation::kLeakyRelu));
       return visit(MakeFormula<kActivation, Math<A>>(slope_));
     });
   }

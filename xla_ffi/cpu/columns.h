@@ -12,18 +12,16 @@ struct Columns {
   static constexpr int64_t kBandRows = 8;
   static constexpr int64_t kRunRows = 128;
 
-  static int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
-
   // Far enough ahead to hide the memory's latency, in whole steps of so many rows.
   static int64_t RowsAhead(const Block& block, int64_t step) {
-    return (1024 + step * block.lanes - 1) / (step * block.lanes) * step;
+    return CeilDiv(1024, step * block.lanes) * step;
   }
 
   // Calls body(first row, end row, lane, count) for each vector of each band of the rows.
   template <typename A, typename Body>
   static JAXNORM_INLINE void ForEachBand(int64_t begin, int64_t end, int64_t lanes, Body body) {
     for (int64_t band = begin; band < end; band += kBandRows) {
-      const int64_t band_end = Min(band + kBandRows, end);
+      const int64_t band_end = Smaller(band + kBandRows, end);
       ForEachVector<A>(lanes, [&](int64_t lane, auto count)
                                   JAXNORM_LAMBDA { body(band, band_end, lane, count); });
     }
@@ -53,7 +51,7 @@ struct Columns {
     for (int64_t lane = 0; lane < block.lanes; ++lane) mean[lane] = squares[lane] = 0;
     int64_t total = 0;
     for (int64_t run = 0; run < block.rows; run += kRunRows) {
-      const int64_t run_end = Min(run + kRunRows, block.rows);
+      const int64_t run_end = Smaller(run + kRunRows, block.rows);
       int64_t added = run_end - run;
       int64_t kept[kMasked ? kRunRows : 1];
       if constexpr (kMasked) {
@@ -66,7 +64,7 @@ struct Columns {
       }
       auto start_of = [&](int64_t i) { return (kMasked ? kept[i] : run + i) * block.row_stride; };
 
-      const int64_t probed = Min(added, kBandRows);
+      const int64_t probed = Smaller(added, kBandRows);
       ForEachVector<A>(block.lanes, [&](int64_t lane, auto count) JAXNORM_LAMBDA {
         const Vec<A> origin = Load<A>(x + start_of(0) + lane, count);
         Vec<A> sum{};
@@ -97,7 +95,7 @@ struct Columns {
         Store<A>(first + lane, Vec<A>{});
         Store<A>(second + lane, Vec<A>{});
         for (int64_t band = 0; band < added; band += kBandRows) {
-          add_band(band, Min(band + kBandRows, added), lane, count);
+          add_band(band, Smaller(band + kBandRows, added), lane, count);
         }
       };
       if (added > probed) ForEachVector<A>(block.lanes, recenter);
@@ -138,7 +136,7 @@ struct Columns {
       Clear(grad, block.lanes);
       Clear(dot, block.lanes);
       Clear(deviation, block.lanes);
-      ForEachBand<A>(run, Min(run + kRunRows, block.rows), block.lanes,
+      ForEachBand<A>(run, Smaller(run + kRunRows, block.rows), block.lanes,
                      [&](int64_t begin, int64_t end, int64_t lane, auto count) JAXNORM_LAMBDA {
                        const auto with = VectorCoefficients<A>::Across(all, lane);
                        VectorSums<A> sums;

@@ -33,8 +33,7 @@ struct VectorSums {
 enum class Options { kNone, kResidual, kAll };
 
 inline Options OptionsOf(const Call& call) {
-  const bool frozen = HasFrozenStatistics(call);
-  if (call.y_is_f32 || call.residual_is_f32 || call.mask || frozen) return Options::kAll;
+  if (!IsPlain(call)) return Options::kAll;
   return call.residual || call.dresidual || call.signs ? Options::kResidual : Options::kNone;
 }
 
@@ -58,8 +57,8 @@ class Elements {
         residual_(call.residual),
         dresidual_(call.dresidual),
         signs_(call.signs),
-        y_is_f32_(call.y_is_f32),
-        residual_is_f32_(call.residual_is_f32),
+        y_is_f32_(call.y_type != call.type),
+        residual_is_f32_(call.residual_type != call.type),
         masked_(call.mask),
         frozen_(HasFrozenStatistics(call)),
         cached_(block.stores == Stores::kCached),

@@ -15,19 +15,14 @@ ffi::Error Handle(Op op, ffi::RemainingArgs args, ffi::RemainingRets rets,
   if (call->dy_addend) {
     return Failure(op, ffi::ErrorCode::kInvalidArgument, "only the CUDA kernels take dy_addend");
   }
-  const auto& sets = InstructionSets();
-  const size_t variant = call->variant ? call->variant : sets.size();
-  if (variant > sets.size()) {
-    return Failure(op, ffi::ErrorCode::kInvalidArgument,
-                   "this processor lacks the instruction set that the variant asks for");
-  }
+  const InstructionSet& set = ActiveInstructionSet();
   try {
     const Workers workers(std::max<int64_t>(pool.num_threads(), 1),
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
     if (call->rows == Rows::kNo) {
-      Run(*call, *sets[variant - 1].passes, workers);
+      Run(*call, *set.passes, workers);
     } else {
-      RunRows(*call, sets[variant - 1].rows, workers);
+      RunRows(*call, set.rows, workers);
     }
   } catch (const std::bad_alloc&) {
     return Failure(op, ffi::ErrorCode::kResourceExhausted, "no memory for the partial sums");

@@ -1,6 +1,10 @@
 #include "xla_ffi/cpu/instruction_sets.h"
 
+#include <atomic>
+
 namespace jaxnorm::cpu {
+
+static std::atomic<const InstructionSet*> chosen;
 
 const std::vector<InstructionSet>& InstructionSets() {
   static const auto sets = [] {
@@ -18,5 +22,9 @@ const std::vector<InstructionSet>& InstructionSets() {
   }();
   return sets;
 }
+
+const InstructionSet& ActiveInstructionSet() { return chosen ? *chosen : InstructionSets().back(); }
+
+void UseInstructionSet(size_t index) { chosen = &InstructionSets().at(index); }
 
 }  // namespace jaxnorm::cpu

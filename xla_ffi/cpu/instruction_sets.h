@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "xla_ffi/cpu/passes.h"
-#include "xla_ffi/cpu/row_task.h"
+#include "xla_ffi/cpu/rows/task.h"
 
 namespace jaxnorm::cpu {
 
@@ -13,7 +13,11 @@ struct InstructionSet {
   RowKernel rows;
 };
 
-// Those that this processor has, the best last. Variant v, from 1, is entry v - 1.
+// Those that this processor has, the best last.
 const std::vector<InstructionSet>& InstructionSets();
+
+// The one that every call in the process takes: the best, unless another was chosen.
+const InstructionSet& ActiveInstructionSet();
+void UseInstructionSet(size_t index);
 
 }  // namespace jaxnorm::cpu

@@ -19,6 +19,8 @@ NB_MODULE(_cpu, module) {
     for (const auto& set : InstructionSets()) names.append(set.name);
     return names;
   });
+  module.def("instruction_set", [] { return ActiveInstructionSet().name; });
+  module.def("use_instruction_set", UseInstructionSet);
 }
 
 }  // namespace jaxnorm::cpu

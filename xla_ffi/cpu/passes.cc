@@ -19,17 +19,18 @@ Passes<Arithmetic<X>> Instantiate(const Call& call) {
 template <typename Walk, typename X, Activation kActivation>
 Passes<Arithmetic<X>> ByOptions(const Call& call) {
   using Fixed = FixedFormula<kActivation, Arithmetic<X>>;
-  using General =
-      std::conditional_t<(kActivation < kFirstShared), Fixed, SharedFormula<Arithmetic<X>>>;
-  const Options options = OptionsOf(call);
+  using General = std::conditional_t<
+      !kSpecializes<X>, SharedFormula<Arithmetic<X>, Activation::kNone>,
+      std::conditional_t<(kActivation < kFirstShared), Fixed, SharedFormula<Arithmetic<X>>>>;
+  [[maybe_unused]] const Options options = OptionsOf(call);
   // In half precision these two wait for arithmetic, and models have them with channels last.
   constexpr bool kTight =
       sizeof(X) == 2 && std::is_same_v<Walk, Columns> &&
       (kActivation == Activation::kGelu || kActivation == Activation::kHardSwish);
-  if constexpr (kActivation <= Activation::kLeakyRelu || kTight) {
+  if constexpr (kSpecializes<X> && (kActivation <= Activation::kLeakyRelu || kTight)) {
     if (options == Options::kNone) return Instantiate<Walk, X, Fixed, Options::kNone>(call);
   }
-  if constexpr (kActivation == Activation::kRelu) {
+  if constexpr (kSpecializes<X> && kActivation == Activation::kRelu) {
     if (options == Options::kResidual) return Instantiate<Walk, X, Fixed, Options::kResidual>(call);
   }
   return Instantiate<Walk, X, General, Options::kAll>(call);

@@ -33,9 +33,6 @@ inline int64_t TileGrain(const Shape& shape) {
 // For results that are written in runs of this length; `aligned` if all start on a vector.
 Stores StoresFor(const Call& call, int64_t run, bool aligned);
 
-inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
-
 // What the busiest thread gets of so many equal pieces, over an even share.
 inline double Imbalance(int64_t pieces, int64_t threads) {
   return double(CeilDiv(pieces, threads) * threads) / pieces;

@@ -3,7 +3,7 @@
 
 #include "xla_ffi/call.h"
 #include "xla_ffi/cpu/passes.h"
-#include "xla_ffi/cpu/row_task.h"
+#include "xla_ffi/cpu/rows/task.h"
 #include "xla_ffi/cpu/workers.h"
 
 namespace jaxnorm::cpu {

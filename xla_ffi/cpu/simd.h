@@ -30,6 +30,16 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+// Whether usual calls on data of type X get passes of their own. Each copy adds to the build time,
+// and nobody trains in float64 or on an x86 processor without AVX2.
+template <typename X>
+constexpr bool kSpecializes =
+#if defined(__x86_64__) && !defined(__AVX2__)
+    false;
+#else
+    sizeof(X) < 8;
+#endif
+
 struct BFloat16 {
   uint16_t bits;
 };

@@ -254,7 +254,7 @@ class Slab {
       counts[g] = total;
       means[g] = rounded;
       mean_errors[g] = A(center - rounded);
-      vars[g] = var < 0 ? 0 : var;
+      vars[g] = CheckedVariance(var);
     });
   }
 

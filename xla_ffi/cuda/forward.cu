@@ -29,7 +29,7 @@ struct RunningMoments {
   JAXNORM_DEVICE Moments<R> Total(R count) const {
     const R offset = Offset(count);
     const R total = squares + (recent_squares - sum * offset);
-    return {count, pivot, offset, total < 0 ? R(0) : total};
+    return {count, pivot, offset, CheckedVariance(total)};
   }
 };
 
@@ -102,7 +102,8 @@ JAXNORM_DEVICE Statistic<R> Finish(const Call& call, const Moments<R>& moments) 
   const R count =
       call.mask ? moments.count : R(shape.pool * shape.outer * shape.group * shape.inner);
   const R mean = moments.pivot + moments.offset;
-  return {count, mean, (moments.pivot - mean) + moments.offset, moments.squares / count};
+  return {count, mean, (moments.pivot - mean) + moments.offset,
+          CheckedVariance(moments.squares / count)};
 }
 
 template <typename R>

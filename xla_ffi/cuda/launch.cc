@@ -7,11 +7,12 @@
 #include <utility>
 
 #include "xla_ffi/cuda/driver.h"
-#include "xla_ffi/cuda/row_kernels.h"
+#include "xla_ffi/cuda/rows/kernels.h"
 
 namespace jaxnorm::cuda {
 namespace {
 
+std::atomic<Tier> forced_tier;
 std::atomic<Tier> last_tiers[kOpCount];
 std::atomic<int64_t> call_counts[kOpCount];
 
@@ -60,8 +61,8 @@ Problem ProblemOf(const Call& call) {
   problem.op = call.op;
   problem.shape = call.shape;
   problem.itemsize = itemsize;
-  if (call.dy) problem.dy_itemsize = call.y_is_f32 ? 4 : itemsize;
-  if (call.residual) problem.residual_itemsize = call.residual_is_f32 ? 4 : itemsize;
+  if (call.dy) problem.dy_itemsize = ItemBytes(call.y_type);
+  if (call.residual) problem.residual_itemsize = ItemBytes(call.residual_type);
   problem.aligned = std::none_of(std::begin(like_x), std::end(like_x), BytesToAlign);
   problem.signs = call.signs;
   problem.dy_addend = call.dy_addend;
@@ -69,11 +70,6 @@ Problem ProblemOf(const Call& call) {
   problem.grad_span = call.grad_span;
   problem.workspace_bytes = Workspace(call).bytes;
   return problem;
-}
-
-// The call's part in what Form::kPlain needs.
-bool IsPlain(const Call& call) {
-  return !call.mask && !call.y_is_f32 && !call.residual_is_f32 && !HasFrozenStatistics(call);
 }
 
 // With dy_addend, the first streaming pass leaves the sum in dresidual, taken back through the
@@ -171,7 +167,7 @@ class Launcher {
 // All that decides a call's plan, its kernels, and whether the device takes them.
 using PlanKey = std::array<int64_t, 19>;
 
-PlanKey KeyOf(const Call& call, const Problem& problem) {
+PlanKey KeyOf(const Call& call, const Problem& problem, Tier forced) {
   // Structured bindings, so that a new field cannot be left out.
   const auto& [op, shape, itemsize, dy, residual, aligned, signs, gradients, span, bytes, addend] =
       problem;
@@ -179,17 +175,17 @@ PlanKey KeyOf(const Call& call, const Problem& problem) {
   // clang-format off
   return {int(op), itemsize, dy, residual, aligned, signs, gradients, span, bytes, addend,
           samples, outer, channels, inner, pool, group,
-          int(call.type), IsPlain(call), call.variant};
+          int(call.type), IsPlain(call), int(forced)};
   // clang-format on
 }
 
-std::string LaunchTiles(const Call& call, cudaStream_t stream, Tier& tier) {
+std::string LaunchTiles(const Call& call, cudaStream_t stream, Tier forced, Tier& tier) {
   const Launcher launcher(call, stream);
   const Problem problem = ProblemOf(call);
   const Plan* plan = nullptr;
   const std::string refusal = ChoosePlan(
-      KeyOf(call, problem),
-      [&](const Device& device) { return PlansFor(problem, device, Tier(call.variant)); },
+      KeyOf(call, problem, forced),
+      [&](const Device& device) { return PlansFor(problem, device, forced); },
       [&](const Plan& each, const Device& device) { return launcher.Admits(each, device); }, plan);
   if (!plan) return refusal;
   tier = plan->tier;
@@ -201,14 +197,16 @@ std::string LaunchTiles(const Call& call, cudaStream_t stream, Tier& tier) {
 std::string LoadKernels() { return Describe(LoadOncePerDevice()); }
 
 std::string Launch(const Call& call, cudaStream_t stream) {
-  if (call.variant > static_cast<int>(Tier::kStreaming)) return "the variant is not a CUDA tier";
   Tier tier = Tier::kNone;
-  std::string error = (call.rows == Rows::kNo ? LaunchTiles : LaunchRows)(call, stream, tier);
+  std::string error =
+      (call.rows == Rows::kNo ? LaunchTiles : LaunchRows)(call, stream, forced_tier, tier);
   if (tier == Tier::kNone) return error;
   last_tiers[static_cast<int>(call.op)] = tier;
   ++call_counts[static_cast<int>(call.op)];
   return error;
 }
+
+void ForceTier(Tier tier) { forced_tier = tier; }
 
 Tier LastTier(Op op) { return last_tiers[static_cast<int>(op)]; }
 

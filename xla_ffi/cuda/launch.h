@@ -19,7 +19,10 @@ std::string LoadKernels();
 std::string Launch(const Call& call, cudaStream_t stream);
 
 // The part of Launch for calls on rows. It sets the tier once it has a plan.
-std::string LaunchRows(const Call& call, cudaStream_t stream, Tier& tier);
+std::string LaunchRows(const Call& call, cudaStream_t stream, Tier forced, Tier& tier);
+
+// For tests and benchmarks: every later call in the process tries this tier first. kNone ends that.
+void ForceTier(Tier tier);
 
 // The tier of the latest call of this operation, on any device.
 Tier LastTier(Op op);

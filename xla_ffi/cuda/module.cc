@@ -43,6 +43,11 @@ void Define(nanobind::module_& module) {
     return nanobind::str(
         Probe({{JAXNORM_MACHINE_CODE_ARCHS}, JAXNORM_PTX_ARCH, CUDART_VERSION}).c_str());
   });
+  module.def("force_tier", [](int tier) {
+    if (tier < 0 || tier > int(Tier::kStreaming))
+      throw std::invalid_argument("the tier is unknown");
+    ForceTier(Tier(tier));
+  });
   module.def("call_count", [](int op) { return CallCount(OpAt(op)); });
   module.def("last_tier", [](int op) { return TierName(LastTier(OpAt(op))); });
 }

@@ -72,7 +72,4 @@ SharedLayout SharedLayoutOf(const Problem& problem, const Device& device, Op ker
 // How many bytes of x a block reads side by side.
 int64_t ContiguousBytes(const Problem& problem, const Tiling& tiling);
 
-inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
-
 }  // namespace jaxnorm::cuda

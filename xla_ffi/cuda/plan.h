@@ -9,7 +9,6 @@
 
 namespace jaxnorm::cuda {
 
-// A call's `variant` forces the tier of that number.
 enum class Tier { kNone, kBlock, kCluster, kStreaming };
 
 const char* TierName(Tier tier);

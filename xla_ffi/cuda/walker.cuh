@@ -221,8 +221,10 @@ class Walker {
             (kKernel == Op::kBackward || kKernel == Op::kBackwardReduce) && call.dy_addend};
   }
 
-  JAXNORM_DEVICE bool YIsF32() const { return !kPlain && work.call.y_is_f32; }
-  JAXNORM_DEVICE bool ResidualIsF32() const { return !kPlain && work.call.residual_is_f32; }
+  JAXNORM_DEVICE bool YIsF32() const { return !kPlain && work.call.y_type == Type::kF32; }
+  JAXNORM_DEVICE bool ResidualIsF32() const {
+    return !kPlain && work.call.residual_type == Type::kF32;
+  }
 
   // Before sm_80 such a copy compiles to a load that the thread waits for. None moves two bytes.
   static JAXNORM_DEVICE bool CopiesAsync() {

@@ -1,0 +1,104 @@
+"""What is known of each norm while `explain` traces. Nothing is kept at any other time."""
+
+import contextlib
+import dataclasses
+import inspect
+import pathlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxnorm._core import internals
+
+
+@dataclasses.dataclass
+class Note:
+    where: str
+    shape: tuple[int, ...]
+    dtype: str
+    obstacle: str | None  # why it is plain JAX on any platform
+    given: tuple[str, ...] | None  # what the caller fused; None for `moments`, which fuses nothing
+    foreign: str | None  # why only `fuse` puts it on the kernels
+    under_fuse: bool
+    taken: tuple[str, ...] | None = None  # None until a rewriting has seen it
+    left: str | None = None
+
+
+class Notes(list[Note]):
+    """Equal only to itself, so that `jit` traces everything again for each report."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
+WRITTEN_OUT = "written out by hand"
+collecting = jax.make_user_context(None)
+_fusing = jax.make_user_context(False)
+
+
+def fusing() -> contextlib.AbstractContextManager[None]:
+    return _fusing(True)
+
+
+def _where(layer: Any) -> str:
+    """The module's path, or else the user's line."""
+    if path := getattr(getattr(layer, "scope", None), "path", None):
+        return "/".join(path)
+    if isinstance(path := getattr(layer, "path", None), str):  # Keras's
+        return path
+    frames = [each.frame for each in inspect.stack(context=0)]
+    if layer is not None and (nnx := sys.modules.get("flax.nnx")):
+        # An NNX module does not know its path, but the outermost first argument does.
+        for frame in reversed(frames):
+            if isinstance(root := next(iter(frame.f_locals.values()), None), nnx.Module):
+                for path, node in nnx.iter_graph(root):
+                    if node is layer and path:
+                        return "/".join(map(str, path))
+    libraries = ("jaxnorm", "jax", "flax", "equinox", "keras", "contextlib")
+    user = next(f for f in frames if f.f_globals.get("__name__", "").split(".")[0] not in libraries)
+    return f"{pathlib.Path(user.f_code.co_filename).name}:{user.f_lineno}"
+
+
+@contextlib.contextmanager
+def noted(
+    layer: Any, x: Any, obstacle: str | None, given: tuple[str, ...] | None = ()
+) -> Iterator[None]:
+    """Names the equations within after a new note. Only while `collecting`."""
+    notes, stock = collecting.value, getattr(layer, "stock_layer", None)
+    where = _where(layer if stock is None else stock)
+    foreign = None if stock is None else "Flax's own layer"
+    notes.append(Note(where, x.shape, str(x.dtype), obstacle, given, foreign, _fusing.value))
+    with jax.named_scope(f"jaxnorm#{len(notes) - 1}"):
+        yield
+
+
+def written_out(eqns: list[core.JaxprEqn], x: Any) -> list[core.JaxprEqn]:
+    """Names the equations that stand for a norm's arithmetic after a new note, if `collecting`."""
+    if (notes := collecting.value) is None:
+        return eqns
+    line = re.search(r"[^/]*?:\d+", internals.source_line(eqns[0]))
+    where = line[0] if line else "unknown"
+    notes.append(Note(where, x.shape, str(x.dtype), None, (), WRITTEN_OUT, _fusing.value))
+    return [internals.in_scope(eqn, f"jaxnorm#{len(notes) - 1}") for eqn in eqns]
+
+
+def left_to_flax(layer: Any, cause: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if collecting.value is None:
+        return call(*args, **kwargs)
+    with noted(layer, args[0] if args else kwargs["x"], f"Flax's own layer: {cause}"):
+        return call(*args, **kwargs)
+
+
+def index_of(eqn: core.JaxprEqn) -> int | None:
+    found = re.findall(r"jaxnorm#(\d+)", internals.scopes(eqn))
+    return int(found[-1]) if found else None
+
+
+def record_fusion(norm: core.JaxprEqn, taken: tuple[str, ...], left: str | None) -> None:
+    if collecting.value is not None and (index := index_of(norm)) is not None:
+        note = collecting.value[index]
+        note.taken, note.left = (*(note.taken or ()), *taken), left

@@ -1,0 +1,1 @@
+"""How an operation on one GPU is shared between the kernels and XLA."""

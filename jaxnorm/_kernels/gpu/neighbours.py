@@ -1,0 +1,100 @@
+"""What produces a call's operands, read from the program as far as it has been lowered.
+
+A custom call fixes the layout of its operands, and XLA fuses nothing into it. What that costs on a
+GPU depends on these neighbours. A wrong reading costs speed, and never changes a result.
+"""
+
+import collections
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from jaxnorm._core.roles import Arrays
+
+_SEARCHED = 64  # operations; a norm is seldom more than a few from its convolution
+_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
+_ARGUMENT = "argument"  # of the whole program
+_KERNEL = "_on_backend"  # the function of primitive.py that holds a call
+
+
+class Neighbours(NamedTuple):
+    # The nearest operation upstream that fixes a layout. Neither holds if none is in sight.
+    follows_convolution: bool = False  # one whose result has x's order of axes
+    is_row_major: bool = False  # a product, or an argument of the program
+    dtype: str = "f32"  # of that convolution, or else of x
+    dy_is_stored: bool = False  # whatever takes it, XLA writes it to memory
+    dy_is_sum: bool = False
+    dy_terms_are_stored: bool = False
+    term_is_gated: bool = False  # x or the addend comes from a pass that could add them too
+
+
+def _producer(value: Any) -> tuple[str | None, Any]:
+    """The name of the operation that makes a value, and the operation."""
+    if isinstance(value.owner, ir.Block):
+        name = value.owner.owner.attributes
+        is_main = "sym_name" in name and ir.StringAttr(name["sym_name"]).value == "main"
+        return _ARGUMENT if is_main else None, None
+    operation = value.owner.operation
+    if operation.name == "sdy.sharding_constraint":
+        return _producer(operation.operands[0])
+    return operation.name, operation
+
+
+def _is_stored(value: Any) -> bool:
+    name, operation = _producer(value)
+    if name == "func.call":
+        return ir.FlatSymbolRefAttr(operation.attributes["callee"]).value.startswith(_KERNEL)
+    return name in (*_PRODUCTS, _ARGUMENT)
+
+
+def _is_gated(value: Any) -> bool:
+    """As by adaLN's gate, a layer scale or dropout."""
+    return _producer(value)[0] in ("stablehlo.multiply", "stablehlo.select")
+
+
+def stored_addends(value: Any) -> tuple[Any, ...]:
+    """The two operands of the add that makes a value, if both are in memory anyway; or nothing."""
+    name, operation = _producer(value)
+    if name == "stablehlo.add" and all(map(_is_stored, operation.operands)):
+        return tuple(operation.operands)
+    return ()
+
+
+def _layout_source(start: Any, axis: int) -> Neighbours | None:
+    rank = start.type.rank
+    queue = collections.deque([(start, tuple(range(rank)))])  # with where each axis of x is in it
+    for _ in range(_SEARCHED):
+        if not queue:
+            break
+        value, places = queue.popleft()
+        name, operation = _producer(value)
+        if name == "stablehlo.convolution":
+            dims = stablehlo.ConvDimensionNumbers(operation.attributes["dimension_numbers"])
+            spatial = [place for place in places[1:] if place != places[axis]]
+            usual = dims.output_feature_dimension, list(dims.output_spatial_dimensions)
+            found = Neighbours(follows_convolution=True, dtype=str(value.type.element_type))
+            return found if usual == (places[axis], spatial) else None
+        if name in ("stablehlo.dot_general", _ARGUMENT):
+            return Neighbours(is_row_major=True) if places == tuple(range(rank)) else None
+        if name == "stablehlo.transpose":
+            permutation = list(ir.DenseI64ArrayAttr(operation.attributes["permutation"]))
+            places = tuple(permutation[place] for place in places)
+        if name not in (None, "stablehlo.reshape", "stablehlo.broadcast_in_dim"):
+            alike = (o for o in operation.operands if getattr(o.type, "rank", None) == rank)
+            queue.extend((operand, places) for operand in alike)
+    return None
+
+
+def of(values: Arrays, axis: int) -> Neighbours:
+    """`values` are the operands in the program, and `axis` is that of their channels."""
+    x: Any = values.x
+    sources = (_layout_source(value, axis) for value in values.only("x", "dy").values())
+    source = next(filter(None, sources), Neighbours(dtype=str(x.type.element_type)))
+    dy = None if values.dy is None else _producer(values.dy)[0]
+    return source._replace(
+        dy_is_stored=dy in (*_PRODUCTS, _ARGUMENT),
+        dy_is_sum=dy == "stablehlo.add",
+        dy_terms_are_stored=values.dy is not None and bool(stored_addends(values.dy)),
+        term_is_gated=any(map(_is_gated, values.only("x", "addend").values())),
+    )

@@ -1,0 +1,108 @@
+"""Chooses which parts of an operation the kernels do on a GPU, so that it moves the fewest bytes.
+
+docs/gpu.md gives the counts behind each choice.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+from jaxnorm._core.options import Card, Op, Options
+from jaxnorm._core.roles import Arrays
+from jaxnorm._core.shapes import Shape
+from jaxnorm._kernels.gpu.neighbours import Neighbours
+
+
+class Route(NamedTuple):
+    kernels: Literal["all", "moments", "none"]  # the passes that they do; XLA does the others
+    channel_axis: int  # where they take the channels
+    xla_adds: bool = False  # x and the addend
+    xla_takes_signs: bool = False  # it packs them after the forward, or applies them to dy
+    takes_two_gradients: bool = False  # the terms of dy; see Call::dy_addend in xla_ffi/call.h
+
+
+def choose(card: Card, neighbours: Neighbours, op: Op, options: Options, arrays: Arrays) -> Route:
+    """Only the shapes and types of the arrays count."""
+    by_kind = _for_layer_norm if options.is_row_norm else _for_channels
+    return by_kind(card, neighbours, op, options, arrays)
+
+
+def convolution_axis(card: Card, dtype: str, rank: int) -> int:
+    """Where XLA puts the channels of a convolution for cuDNN: last, or behind the batch."""
+    if card.architecture >= 90:
+        last = rank <= 4 and dtype != "f64"
+    else:
+        last = rank == 4 and (dtype == "f16" or (dtype == "bf16" and card.architecture >= 80))
+    return -1 if last else 1 - rank
+
+
+def _for_layer_norm(
+    card: Card, neighbours: Neighbours, op: Op, options: Options, arrays: Arrays
+) -> Route:
+    """And for RMS norm."""
+    is_free = options.implementation != "native"
+    own = arrays.only("scale", "bias", "residual", "addend", "dtotal")
+    is_bare = not own and not options.activation and op in ("forward", "backward")
+    # That is mostly adaLN, whose products XLA fuses with the norm. It also merges the backward's
+    # call for the moments with the forward's, which has the same operands.
+    if is_free and is_bare and not neighbours.dy_is_stored:
+        return Route("moments", options.axis)
+    # Before sm_80, XLA folds the add of two gradients into a product.
+    two_gradients = op == "backward" and neighbours.dy_terms_are_stored and card.architecture >= 80
+    return Route(
+        "all",
+        options.axis,
+        xla_adds=is_free and arrays.addend is not None and neighbours.term_is_gated,
+        takes_two_gradients=two_gradients and arrays.x.dtype == arrays.dy.dtype,
+    )
+
+
+def _axis_in_memory(card: Card, neighbours: Neighbours, options: Options, rank: int) -> int | None:
+    """Where XLA will keep x's channels, if that can be told and the kernels can take them there."""
+    if neighbours.is_row_major or rank == 2:
+        return options.axis
+    axis = convolution_axis(card, neighbours.dtype, rank)
+    # With nothing in sight, there is no doubt only if a convolution would leave x as it is.
+    if not neighbours.follows_convolution:
+        return axis if axis == options.axis else None
+    # The axes that are not reduced must come before the channels.
+    return axis if all(i in options.reduced for i in range(axis, options.axis)) else None
+
+
+def _for_channels(
+    card: Card, neighbours: Neighbours, op: Op, options: Options, arrays: Arrays
+) -> Route:
+    """For batch, group and instance norm."""
+    in_memory = _axis_in_memory(card, neighbours, options, arrays.x.ndim)
+    axis = in_memory or options.axis
+    _, rows, columns = as_matrices(arrays.x.shape, options.axis, axis)
+    takes_signs = axis == options.axis or (-1 in (axis, options.axis) and rows % 8 == columns % 8 == 0)
+    if arrays.dy_addend is not None:  # for the whole of which this is one device's part
+        return Route("all", axis if takes_signs else options.axis, takes_two_gradients=True)
+    if op == "backward" and in_memory and takes_signs and _can_add(neighbours, options, arrays):
+        return Route("all", axis, takes_two_gradients=True)
+
+    # XLA fuses a norm with what follows it. A kernel moves no more only if it takes the activation
+    # too, or if dy is in memory anyway.
+    pays = op == "moments" or options.activation is not None or neighbours.dy_is_stored
+    is_bound = options.implementation == "native" or options.uses_row_kernels(op)
+    if not (is_bound or (in_memory and pays)):
+        return Route("moments" if in_memory and op == "forward" else "none", axis)
+    if arrays.signs is None:
+        writes_signs = options.signs and op != "moments"
+        return Route("all", axis, xla_takes_signs=writes_signs and not takes_signs)
+    # XLA takes dy through the activation in the pass that sums it, which also gives dresidual.
+    return Route("all", axis, xla_takes_signs=neighbours.dy_is_sum or not takes_signs)
+
+
+def _can_add(neighbours: Neighbours, options: Options, arrays: Arrays) -> bool:
+    """Whether a backward can take dy as its two terms."""
+    is_relu = options.activation is not None and options.activation.name == "relu"
+    one_type = arrays.x.dtype == arrays.dy.dtype == options.dresidual
+    return neighbours.dy_terms_are_stored and is_relu and arrays.signs is not None and one_type
+
+
+def as_matrices(shape: Shape, source: int, target: int) -> tuple[int, int, int]:
+    """The count, rows and columns of the matrices that moving an axis to or from the end transposes."""
+    first = min(source, target)
+    split = first + 1 if source < target else -1
+    return math.prod(shape[:first]), math.prod(shape[first:split]), math.prod(shape[split:])

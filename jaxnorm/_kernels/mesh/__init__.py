@@ -1,0 +1,1 @@
+"""An operation on an array that is split over several devices."""
