@@ -95,7 +95,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         mean, var = _blend(self.momentum, old, batch)
         mean, var = jnp.where(is_first, batch.mean, mean), jnp.where(is_first, batch.var, var)
         dtype = result_dtype(None, x, old[0], self.weight)
-        y = self._given(x, mean, var, dtype=dtype, training=True)
+        y = self._given(x, mean, var, dtype=dtype)
         state = state.set(self.ema_first_time_index, jnp.zeros_like(is_first))
         return y, _stored(state, self.ema_state_index, (mean, var))
 

@@ -1,6 +1,7 @@
 """Compiles a network's training step for a card that need not be there."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -17,6 +18,7 @@ from benchmarks.traffic.networks import NETWORKS, WITH_BATCH_NORM
 CONTENDERS = {
     "flax": ("flax", None, lambda f: f),
     "fuse": ("flax", None, jaxnorm.fuse),
+    "save_memory": ("flax", None, functools.partial(jaxnorm.fuse, save_memory=True)),
     "import": ("unfused", None, lambda f: f),
     "xla": ("unfused", "xla", lambda f: f),
     "by hand": ("jaxnorm", None, lambda f: f),

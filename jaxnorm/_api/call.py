@@ -41,7 +41,6 @@ def run(
     axis_name: Any = None,
     axis_index_groups: Any = None,
     implementation: Any = None,
-    training: bool = False,
     layer: Any = None,
 ) -> Arrays:
     """Checks and runs "forward", "moments", or "apply" (which is given mean and var).
@@ -72,7 +71,6 @@ def run(
         dtype=_unrounded(dtype, arrays.x.dtype) if afterwards else dtype,
         group=1 if num_groups is None else checks.group_size(num_groups, shape[features[-1]]),
         centered=centered,
-        training=training,
         epsilon=epsilon,
         activation=fused,
         peers=checks.peers(axis_name, axis_index_groups),
@@ -84,8 +82,9 @@ def run(
         options = options.replace(statistics=not options.uses_row_kernels(op))
     norm = functools.partial(_norm, op, options, with_moments)
     if notes.collecting.value is not None:
-        obstacle = _obstacle(op, options, _checked(op, options, arrays))
-        with notes.noted(layer, arrays.x, obstacle, _given(op, options, arrays)):
+        obstacle = _obstacle(options, _checked(op, options, arrays))
+        is_given = op == "apply" and options.implementation is None
+        with notes.noted(layer, arrays.x, obstacle, _given(op, options, arrays), is_given):
             results = norm(arrays)
     else:
         results = inlined(norm, arrays) if isinstance(arrays.x, JetTracer) else norm(arrays)
@@ -151,12 +150,10 @@ def _checked(op: Op, options: Options, arrays: Arrays) -> Arrays:
     return arrays
 
 
-def _obstacle(op: Op, options: Options, arrays: Arrays) -> str | None:
+def _obstacle(options: Options, arrays: Arrays) -> str | None:
     """Why the call is left to plain JAX, if it is."""
     if options.implementation == "xla":
         return "implementation='xla' was asked for"
-    if options.implementation is None and op == "apply" and not options.training:
-        return "its statistics are given, so XLA fuses it with its neighbours"
     return limits.obstacle(options, arrays)
 
 
@@ -173,7 +170,7 @@ def _given(op: Op, options: Options, arrays: Arrays) -> tuple[str, ...] | None:
 def _norm(op: Op, options: Options, with_moments: bool, arrays: Arrays) -> Arrays:
     small = statistics_dtype(arrays.x.dtype)
     arrays = with_x_leading(_checked(op, options, arrays))
-    obstacle = _obstacle(op, options, arrays)
+    obstacle = _obstacle(options, arrays)
     if obstacle and options.implementation == "native":
         raise limits.refusal(obstacle)
     norm = primitive.in_plain_jax if obstacle else primitive.bind

@@ -26,6 +26,10 @@ class Note:
     under_fuse: bool
     taken: tuple[str, ...] | None = None  # None until a rewriting has seen it
     left: str | None = None
+    is_given: bool = False  # its statistics are, so that it takes the kernels only under a gradient
+    folded: str | None = None  # into what
+    not_folded: str | None = None
+    recomputed: bool = False
 
 
 class Notes(list[Note]):
@@ -65,13 +69,21 @@ def _where(layer: Any) -> str:
 
 @contextlib.contextmanager
 def noted(
-    layer: Any, x: Any, obstacle: str | None, given: tuple[str, ...] | None = ()
+    layer: Any,
+    x: Any,
+    obstacle: str | None,
+    given: tuple[str, ...] | None = (),
+    is_given: bool = False,
 ) -> Iterator[None]:
     """Names the equations within after a new note. Only while `collecting`."""
     notes, stock = collecting.value, getattr(layer, "stock_layer", None)
     where = _where(layer if stock is None else stock)
     foreign = None if stock is None else "Flax's own layer"
-    notes.append(Note(where, x.shape, str(x.dtype), obstacle, given, foreign, _fusing.value))
+    notes.append(
+        Note(
+            where, x.shape, str(x.dtype), obstacle, given, foreign, _fusing.value, is_given=is_given
+        )
+    )
     with jax.named_scope(f"jaxnorm#{len(notes) - 1}"):
         yield
 
@@ -98,7 +110,21 @@ def index_of(eqn: core.JaxprEqn) -> int | None:
     return int(found[-1]) if found else None
 
 
+def _note_of(norm: core.JaxprEqn) -> Note | None:
+    index = None if collecting.value is None else index_of(norm)
+    return None if index is None else collecting.value[index]
+
+
 def record_fusion(norm: core.JaxprEqn, taken: tuple[str, ...], left: str | None) -> None:
-    if collecting.value is not None and (index := index_of(norm)) is not None:
-        note = collecting.value[index]
+    if note := _note_of(norm):
         note.taken, note.left = (*(note.taken or ()), *taken), left
+
+
+def record_folding(norm: core.JaxprEqn, into: str | None, cause: str | None) -> None:
+    if note := _note_of(norm):
+        note.folded, note.not_folded = into, cause
+
+
+def record_recomputation(norm: core.JaxprEqn) -> None:
+    if note := _note_of(norm):
+        note.recomputed = True

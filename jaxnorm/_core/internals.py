@@ -51,6 +51,10 @@ class Kind(enum.StrEnum):
     SELECT = "select_n"
     SUM = "reduce_sum"
     PRODUCT = "dot_general"
+    CONVOLUTION = "conv_general_dilated"
+    MAX_POOL = "reduce_window_max"
+    PAD = "pad"
+    REVERSE = "rev"
     CAST = "convert_element_type"
     COPY = "copy"
     BROADCAST = "broadcast_in_dim"
@@ -243,6 +247,12 @@ def current_trace() -> object:
 
 def belongs_to(value: Any, trace: object) -> bool:
     return isinstance(value, jax.core.Tracer) and value._trace is trace
+
+
+def platform_of(value: Any) -> str | None:
+    """That of the mesh in a value's type, if it has one."""
+    sharding = getattr(jax.typeof(value), "sharding", None)
+    return getattr(sharding and sharding.mesh.abstract_device, "platform", None)
 
 
 def inline_early() -> Any:

@@ -54,7 +54,6 @@ class Options:
     centered: bool = True  # False for RMS norm, whose mean is zero
     few_positions: bool = False  # so few in a group norm that the row kernels are faster
     statistics: bool = True  # the forward returns them; on rows the backward can do without
-    training: bool = False  # given statistics are the batch's, so a backward will follow
     epsilon: float = 0.0  # unless the arrays hold one
     activation: Activation | None = None
     peers: Peers | None = None

@@ -1,4 +1,4 @@
-"""What the rules of jaxnorm's three primitives have in common."""
+"""What the rules of jaxnorm's primitives have in common."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental import jet
 from jax.extend import core
 from jax.interpreters import ad, batching, xla
@@ -51,11 +52,13 @@ def register(primitive: core.Primitive, jvp: Any, batch: Any, transpose: Any = N
 def inlined(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with those of `custom_jvp` inlined, since `jet` leaks tracers in them."""
     program, types = jax.make_jaxpr(function, return_shape=True)(*args)
-    results = walker.results_of(_Inlining(), program, jax.tree.leaves(args))
+    results = walker.results_of(Inlining(), program, jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
-class _Inlining:
+class Inlining:
+    """A `Walker`'s rules that run each equation, with `jit` and `custom_jvp` functions inlined."""
+
     def constant(self, value: Any, aval: Any) -> Any:
         return value
 
@@ -83,7 +86,7 @@ def in_own_precision(rule: _Callable) -> _Callable:
 
 
 def is_zero(derivative: Any) -> bool:
-    return isinstance(derivative, ad.Zero) or derivative.dtype == jax.dtypes.float0
+    return isinstance(derivative, ad.Zero | SymbolicZero) or derivative.dtype == jax.dtypes.float0
 
 
 def without_zeros(derivatives: Arrays) -> Arrays:

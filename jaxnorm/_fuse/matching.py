@@ -114,7 +114,7 @@ class Matcher:
         """The longest first: a widening cast, and an add or small terms that become `pre_bias`."""
         best = match = nothing = Match(self._x)
         added = None
-        while (eqn := self._graph.producer(match.end)) and self._norm.params["op"] == "forward":
+        while eqn := self._graph.producer(match.end):
             if (added := self._add(eqn, match)) or not self._graph.only_consumer(match.end):
                 break
             if self._arrays.addend is not None:  # its total has x's type

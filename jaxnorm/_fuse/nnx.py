@@ -30,18 +30,20 @@ def _from_tree(tree: Any, is_inner: bool) -> Any:
     return nnx.from_tree(tree, merge_fn=merge, ctxtag=_TAG, is_inner=is_inner)
 
 
-def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def fuse(
+    fn: Callable[_Parameters, _Result], *, save_memory: bool = False
+) -> Callable[_Parameters, _Result]:
     """`jaxnorm.fuse` for a function that takes NNX modules, whose state it updates as `fn` does.
 
     It goes inside the gradient: `nnx.grad(jaxnorm.nnx.fuse(loss))`. `fn` may also be a module, or
-    a method of one.
+    a method of one. `save_memory` is as in `jaxnorm.fuse`.
 
     Raises:
-      TypeError: `fn` is not callable.
+      TypeError: `fn` is not callable, or `save_memory` is not a bool.
     """
     transform.checked_callable(fn)
 
-    @transform.fuse
+    @functools.partial(transform.fuse, save_memory=save_memory)
     @functools.wraps(fn, ("__name__", "__qualname__"), ())
     def fused(inputs: Any) -> Any:
         fn, args, kwargs = inputs = _from_tree(inputs, is_inner=True)

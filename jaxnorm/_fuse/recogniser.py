@@ -6,7 +6,7 @@ not depend on what else uses x.
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -114,12 +114,12 @@ def _replace(
         implementation=implementation,
     )
 
-    def call(x: jax.Array, *values: jax.Array) -> list[jax.Array]:
-        if obstacle := limits.obstacle(options, Arrays(x=x)):
+    def call(value: Callable[[Any], jax.Array]) -> list[jax.Array]:
+        if obstacle := limits.obstacle(options, Arrays(x=value(x))):
             raise replacement.UnfitError(obstacle)
-        y = primitive.bind("forward", options, Arrays(x=x)).y
+        y = primitive.bind("forward", options, Arrays(x=value(x))).y
         # The norm takes these in as it would any neighbours.
-        wide = [value.astype(y.dtype) for value in values]
+        wide = [value(atom).astype(y.dtype) for atom in operands]
         y = functools.reduce(jnp.multiply, wide[: len(norm.scales)], y)
         return [sum(wide[len(norm.scales) :], y).astype(end.aval.dtype)]
 

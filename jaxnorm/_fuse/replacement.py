@@ -1,5 +1,6 @@
 """The equations of a norm that has taken in its neighbours."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -100,25 +101,29 @@ def equations(norm: core.JaxprEqn, before: Match, after: Match) -> list[core.Jax
     others += [atom for atom in (before.addend, after.residual) if atom is not None]
     if any(atom is before.total for atom in (*norm.invars[1:], *others)):
         raise UnfitError("the sum is one of the norm's other operands")
-    atoms = {id(atom): atom for atom in (*norm.invars, before.end, *others)}
-
-    def call(*values: jax.Array) -> list[jax.Array]:
-        by_id = dict(zip(atoms, values, strict=True))
-        return _fused(norm, before, after, lambda atom: by_id[id(atom)])
-
     results = [after.end, *norm.outvars[1:], *variables([before.total])]
-    return spliced(norm, call, list(atoms.values()), results)
+    call = functools.partial(_fused, norm, before, after)
+    return spliced(norm, call, [*norm.invars, before.end, *others], results)
 
 
 def spliced(
     model: core.JaxprEqn,
-    function: Callable[..., list[jax.Array]],
-    operands: Sequence[Any],
+    function: Callable[[Callable[[Any], jax.Array]], list[jax.Array]],
+    atoms: Iterable[Any],
     results: Sequence[core.Var],
 ) -> list[core.JaxprEqn]:
-    """Equations that define `results` as `function(*operands)`, in the context of `model`."""
+    """Equations that define `results` in the context of `model`.
+
+    `function` computes them, and is given a function from each of `atoms` to its value.
+    """
+    operands = list({id(atom): atom for atom in atoms}.values())
+
+    def call(*values: jax.Array) -> list[jax.Array]:
+        by_id = dict(zip(map(id, operands), values, strict=True))
+        return function(lambda atom: by_id[id(atom)])
+
     with internals.in_context(model), keeping_float64(*operands, *results):
-        jaxpr = jax.make_jaxpr(function)(*(atom.aval for atom in operands)).jaxpr
+        jaxpr = jax.make_jaxpr(call)(*(atom.aval for atom in operands)).jaxpr
     if jaxpr.constvars or [var.aval for var in jaxpr.outvars] != [var.aval for var in results]:
         raise UnfitError("the result would be sharded differently")
     outputs = set(variables(jaxpr.outvars)) - set(jaxpr.invars)

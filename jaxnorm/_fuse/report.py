@@ -13,9 +13,9 @@ from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.internals import Kind
 from jaxnorm._fuse import escapes, frameworks
-from jaxnorm._fuse.rewrite import rewritten
+from jaxnorm._fuse.rewrite import Goal, rewritten
 from jaxnorm._fuse.tracing import Trace
-from jaxnorm._fuse.transform import checked_callable
+from jaxnorm._fuse.transform import checked_callable, is_for_gpu
 from jaxnorm._kernels import loader
 
 
@@ -31,6 +31,9 @@ class Row:
       fused: what it takes in: "cast", "add", "pre-bias", "modulation", "residual", an activation.
       left: a neighbour that stays outside and why, or None.
       gain: what `fuse` would add, where it is missing; "kernels" for a norm that is not ours.
+      folded: whether it has become part of the convolution or dense layer before it.
+      not_folded: why it has not, if it is of a kind that can; or None.
+      recomputed: whether `save_memory` has the backward compute its output again.
     """
 
     where: str
@@ -41,6 +44,13 @@ class Row:
     fused: tuple[str, ...]
     left: str | None
     gain: tuple[str, ...]
+    folded: bool = False
+    not_folded: str | None = None
+    recomputed: bool = False
+
+
+def _runs_on(row: Row) -> str | None:
+    return "kernels" if row.kernels else row.reason if row.folded else f"plain JAX: {row.reason}"
 
 
 class Report(Sequence[Row]):
@@ -60,10 +70,12 @@ class Report(Sequence[Row]):
         columns = {
             "norm": [row.where for row in self],
             "input": [f"{row.dtype}[{','.join(map(str, row.shape))}]" for row in self],
-            "runs on": ["kernels" if row.kernels else f"plain JAX: {row.reason}" for row in self],
+            "runs on": list(map(_runs_on, self)),
             "fused": [", ".join(row.fused) for row in self],
             "fuse would add": [", ".join(row.gain) for row in self],
             "left": [row.left or "" for row in self],
+            "not folded": [row.not_folded or "" for row in self],
+            "output": ["recomputed" * row.recomputed for row in self],
         }
         return list(
             zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)
@@ -72,6 +84,8 @@ class Report(Sequence[Row]):
     def _summary(self) -> str:
         kernels, fused = sum(row.kernels for row in self), sum(bool(row.fused) for row in self)
         summary = f"Norms: {len(self)}. On the kernels: {kernels}. With neighbours fused: {fused}."
+        if folded := sum(row.folded for row in self):
+            summary += f" Folded: {folded}."
         gains = sum(bool(row.gain) for row in self)
         return f"{summary} Would gain from jaxnorm.fuse: {gains}." if gains else summary
 
@@ -111,15 +125,14 @@ def _occurrences(
                 yield from _occurrences(body, path, inside)
                 continue
             # Only to find the norms that are written out in it.
-            found = rewritten(body, config.requested(None))
+            found = rewritten(body, Goal(config.requested(None), on_gpu=False))
             has_rule = kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP)
             why = "which has a custom derivative" if has_rule else "which jaxnorm does not know"
             yield from _occurrences(found, path, inside or f"{internals.name(eqn)}, {why}")
 
 
 def _platform_obstacle() -> str | None:
-    device = jax.default_device.value
-    platform = getattr(device, "platform", device) or jax.default_backend()
+    platform = loader.default_platform()
     if platform != "cpu" and not (platform == "gpu" and loader.cuda_devices()):
         return f"there are no kernels for this {platform.upper()}"
     try:
@@ -129,10 +142,14 @@ def _platform_obstacle() -> str | None:
     return None
 
 
-def _row(note: notes.Note, inside: str | None, platform_obstacle: str | None) -> Row:
+def _row(
+    note: notes.Note, inside: str | None, has_kernel: bool, platform_obstacle: str | None
+) -> Row:
     reason, taken, left = note.obstacle or platform_obstacle, note.taken or (), note.left
     if inside and note.foreign == notes.WRITTEN_OUT:
-        return Row(note.where, note.shape, note.dtype, False, f"it is inside {inside}", (), None, ())
+        return Row(
+            note.where, note.shape, note.dtype, False, f"it is inside {inside}", (), None, ()
+        )
     if reason:
         taken, left = (), None
     elif inside:
@@ -141,9 +158,17 @@ def _row(note: notes.Note, inside: str | None, platform_obstacle: str | None) ->
         left = "not fused: its gradient is taken before fuse can see it"
     given = note.given or ()
     fused, gain = ((*given, *taken), ()) if note.under_fuse else (given, taken)
-    if note.foreign and not note.under_fuse:
-        reason, gain = note.foreign, () if reason else ("kernels", *gain)
-    return Row(note.where, note.shape, note.dtype, not reason, reason, fused, left, gain)
+    is_folded = bool(note.folded and not inside)
+    if note.is_given and not (reason or has_kernel):
+        reason = "its statistics are given, so it takes the kernels only under a gradient"
+    if not note.under_fuse:
+        if note.foreign:
+            reason, gain = note.foreign, gain if reason else ("kernels", *gain)
+        gain += ("folding",) * is_folded
+        return Row(note.where, note.shape, note.dtype, not reason, reason, fused, left, gain)
+    reason = f"folded into {note.folded}" if is_folded else reason
+    row = Row(note.where, note.shape, note.dtype, not reason, reason, fused, left, gain, is_folded)
+    return dataclasses.replace(row, not_folded=note.not_folded, recomputed=note.recomputed)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -177,7 +202,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
                 holder.restore(holder.contents)
         # For the norms that no fuse has seen, the rewriting notes what one would do.
         fused = {i: dataclasses.replace(n) for i, n in enumerate(collected) if n.under_fuse}
-        program = rewritten(trace.program, config.requested(None))
+        goal = Goal(config.requested(None), bool(is_for_gpu(trace.program.consts)))
+        program = rewritten(trace.program, goal)
         found = dict.fromkeys(_occurrences(program.jaxpr))
     obstacle = _platform_obstacle()
-    return Report([_row(fused.get(i, collected[i]), inside, obstacle) for _, i, inside in found])
+    eqns = (each for eqn in program.jaxpr.eqns for each in internals.all_equations(eqn))
+    called = {notes.index_of(eqn) for eqn in eqns if internals.kind(eqn) is Kind.KERNEL}
+    return Report(
+        [_row(fused.get(i, collected[i]), inside, i in called, obstacle) for _, i, inside in found]
+    )

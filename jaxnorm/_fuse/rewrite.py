@@ -1,11 +1,11 @@
-"""Fuses every norm in a jaxpr, and in the jaxprs that it holds."""
+"""Rewrites every norm in a jaxpr, and in the jaxprs that it holds: first fuses, then folds."""
 
 import contextlib
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
@@ -13,28 +13,46 @@ from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.internals import Kind
 from jaxnorm._core.options import Implementation
-from jaxnorm._fuse import recogniser, replacement, rule
+from jaxnorm._fuse import folding, recogniser, recomputation, replacement, rule
 from jaxnorm._fuse.graph import Graph
 from jaxnorm._fuse.matching import Match, Matcher
 
 _PLAIN = "in_plain_jax"  # the function that holds a norm of ours which is to stay plain
-# JAX caches by a jaxpr's identity, so each gets one rewriting for each default implementation.
-# None stands for the jaxpr itself.
+# JAX caches by a jaxpr's identity, so each gets one rewriting for each `Goal`. None stands for the
+# jaxpr itself.
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-class FaultWarning(UserWarning):
-    """A fault in jaxnorm left something unfused."""
+class Goal(NamedTuple):
+    implementation: Implementation | None  # the default around the jaxpr
+    on_gpu: bool
+    save_memory: bool = False
 
 
-def rewritten(program: Any, implementation: Implementation | None) -> Any:
-    """The same object, if nothing in it can be fused."""
-    versions = _rewritten.setdefault(program, {})
-    if implementation not in versions:
-        eqns = _fused_equations(program, implementation)
-        is_same = eqns == list(internals.opened(program).eqns)
-        versions[implementation] = None if is_same else internals.with_equations(program, eqns)
-    return versions[implementation] or program
+def rewritten(program: Any, goal: Goal) -> Any:
+    """The same object, if nothing in it changes."""
+    # The first rewriting does not depend on the platform, so both share it.
+    fused = _cached(program, _fused_equations, Goal(goal.implementation, on_gpu=False))
+    return _cached(fused, _folded_equations, goal)
+
+
+def _cached(program: Any, rewrite: Callable[..., list[core.JaxprEqn]], goal: Goal) -> Any:
+    def with_new_bodies(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if internals.is_rewritable(eqn) and internals.name(eqn) != _PLAIN:
+            inner = goal._replace(implementation=_requested(eqn, goal))
+            with _surviving_faults(eqn):
+                return internals.map_bodies(eqn, lambda body: _cached(body, rewrite, inner))
+        return eqn
+
+    versions, old = _rewritten.setdefault(program, {}), list(internals.opened(program).eqns)
+    if (rewrite, goal) not in versions:
+        new = rewrite(program, list(map(with_new_bodies, old)), goal)
+        versions[rewrite, goal] = None if new == old else internals.with_equations(program, new)
+    return versions[rewrite, goal] or program
+
+
+def _requested(eqn: core.JaxprEqn, goal: Goal) -> Implementation | None:
+    return config.requested_in(internals.scopes(eqn), goal.implementation)
 
 
 @contextlib.contextmanager
@@ -46,36 +64,41 @@ def _surviving_faults(eqn: core.JaxprEqn) -> Iterator[None]:
         cause = f"a fault in jaxnorm ({error!r})"
         notes.record_fusion(eqn, (), cause)
         message = f"jaxnorm.fuse left {internals.source_line(eqn)} as it is, because of {cause}."
-        warnings.warn(f"{message} Please report it.", FaultWarning, stacklevel=1)
+        warnings.warn(f"{message} Please report it.", stacklevel=1)
 
 
 def _is_norm(eqn: core.JaxprEqn) -> bool:
     return internals.kind(eqn) is Kind.NORM and eqn.params["op"] != "moments"
 
 
-def _fused_equations(program: Any, outer: Implementation | None) -> list[core.JaxprEqn]:
-    def requested(eqn: core.JaxprEqn) -> Implementation | None:
-        return config.requested_in(internals.scopes(eqn), outer)
-
-    def with_fused_bodies(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        if internals.is_rewritable(eqn) and internals.name(eqn) != _PLAIN:
-            with _surviving_faults(eqn):
-                return internals.map_bodies(eqn, lambda body: rewritten(body, requested(eqn)))
-        return eqn
-
-    eqns = list(map(with_fused_bodies, internals.opened(program).eqns))
-    roots = [eqn for eqn in eqns if recogniser.may_be_root(eqn) and requested(eqn) != "xla"]
+def _fused_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> list[core.JaxprEqn]:
+    roots = [eqn for eqn in eqns if recogniser.may_be_root(eqn) and _requested(eqn, goal) != "xla"]
     if not roots and not any(map(_is_norm, eqns)):
         return eqns
     graph = Graph(program, eqns)
     for root in roots:
         if root in graph.places:
             with _surviving_faults(root):
-                recogniser.recognise(graph, root, requested(root))
+                recogniser.recognise(graph, root, _requested(root, goal))
     # Of two norms that are added, the later takes the other as its residual, and none must wait.
     for norm in reversed(graph.in_order(filter(_is_norm, graph.places))):
         with _surviving_faults(norm):
             _fuse(graph, norm)
+    return graph.in_order(graph.places)
+
+
+def _folded_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> list[core.JaxprEqn]:
+    if not (norms := list(filter(_is_norm, eqns))):
+        return eqns
+    graph = Graph(program, eqns)
+    # The last first, since a folded layer may compute its input again from the norm before it.
+    for norm in reversed(norms):
+        with _surviving_faults(norm):
+            folding.fold(graph, norm, goal.on_gpu, goal.save_memory)
+    for norm in norms if goal.save_memory else ():
+        if norm in graph.places:
+            with _surviving_faults(norm):
+                recomputation.recompute(graph, norm)
     return graph.in_order(graph.places)
 
 

@@ -3,18 +3,20 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.primitives import keeping_float64
-from jaxnorm._fuse.rewrite import rewritten
+from jaxnorm._fuse.rewrite import Goal, rewritten
 from jaxnorm._fuse.tracing import Trace
+from jaxnorm._kernels import loader
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -41,21 +43,57 @@ def checked_callable(fn: Any) -> None:
         )
 
 
+def is_for_gpu(arrays: Iterable[Any]) -> bool | None:
+    """Whether a program of these arrays will run on a GPU. None if it may yet be lowered for one."""
+    if (override := loader.override.value) and override.card:
+        return True
+    if platform := next(filter(None, map(internals.platform_of, arrays)), None):
+        return platform in ("gpu", "cuda")
+    return loader.default_platform() == "gpu" or None
+
+
 def _evaluated(program: core.ClosedJaxpr) -> list[jax.Array]:
     results = (var for eqn in program.jaxpr.eqns for var in eqn.outvars)
-    with jax.named_scope(_SCOPE), keeping_float64(*results, *program.out_avals):
+    with keeping_float64(*results, *program.out_avals):
         # Not jaxpr_as_fun, which switches jax_debug_nans off.
         values = jax.core.eval_jaxpr(program.jaxpr, program.consts)
         return list(map(jnp.asarray, values))  # a constant is a literal
 
 
-def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Runs `fn` with Flax's norm layers as jaxnorm's, and with every norm's neighbours fused.
+def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
+    on_gpu = is_for_gpu(program.consts)
+    goal = Goal(config.requested(None), bool(on_gpu), save_memory)
+    with notes.fusing():
+        likely = for_gpu = rewritten(program, goal)
+        # `jax.export` and ahead-of-time compilers name their platform only after the trace.
+        if on_gpu is None and notes.collecting.value is None and not program.effects:
+            for_gpu = rewritten(program, goal._replace(on_gpu=True))
+    with jax.named_scope(_SCOPE):
+        if _norm_count(for_gpu.jaxpr) == _norm_count(likely.jaxpr):
+            return _evaluated(likely)
+        return lax.platform_dependent(
+            cuda=lambda: _evaluated(for_gpu), default=lambda: _evaluated(likely)
+        )
 
-    A norm takes in an activation, a residual add and a modulation after it, a bias or a time
-    embedding before it, the add before a layer or RMS norm, and the casts and reshapes between
-    these. Layer and RMS norms that are written out by hand count too. What cannot be fused safely
-    is left as it is, and `explain` tells which is which. Only rounding differs from `fn`.
+
+def _norm_count(jaxpr: core.Jaxpr) -> int:
+    """Of the norms that are not folded."""
+    return sum(
+        (internals.kind(eqn) is internals.Kind.NORM) + sum(map(_norm_count, internals.bodies(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def fuse(
+    fn: Callable[_Parameters, _Result], *, save_memory: bool = False
+) -> Callable[_Parameters, _Result]:
+    """Runs `fn` with Flax's norm layers as jaxnorm's, and fuses each norm with its neighbours.
+
+    Those are an activation, a residual add and a modulation after the norm; a bias or a time
+    embedding before it; the add before a layer or RMS norm; and the casts and reshapes between
+    these. Layer and RMS norms that are written out by hand count too. Where it pays, a batch norm
+    is folded into the convolution or dense layer before it. What cannot be fused safely is left as
+    it is, and `explain` tells which is which. Only rounding differs from `fn`.
 
     It goes inside the gradient: `jax.grad(jaxnorm.fuse(loss))`. For a function that takes NNX
     modules, use `jaxnorm.nnx.fuse`.
@@ -63,11 +101,15 @@ def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     Args:
       fn: is traced in every call, with its arguments as they are given. As under `jax.jit`, it
         cannot branch in Python on an array that it computes.
+      save_memory: the backward computes a norm's output again from its input, where the next
+        layer's gradient needs it. That takes one more pass over each, and no product is repeated.
 
     Raises:
-      TypeError: `fn` is not callable.
+      TypeError: `fn` is not callable, or `save_memory` is not a bool.
     """
     checked_callable(fn)
+    if not isinstance(save_memory, bool):
+        raise TypeError(f"save_memory must be True or False, got {save_memory!r}.")
     warned = False
 
     @functools.wraps(fn, updated=())  # or it would pass for a jitted function, or for a module
@@ -75,7 +117,6 @@ def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         nonlocal warned
         with notes.fusing():
             trace = Trace(fn, lambda: fn(*args, **kwargs), (args, kwargs))
-            program = rewritten(trace.program, config.requested(None))
         if not warned and _is_differentiated(trace.program.jaxpr):
             warned = True
             warnings.warn(
@@ -83,6 +124,6 @@ def fuse(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
                 "Put it inside the gradient: jax.grad(jaxnorm.fuse(loss)).",
                 stacklevel=2,
             )
-        return trace.result(_evaluated(program))
+        return trace.result(_values(trace.program, save_memory))
 
     return fused

@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxnorm._core import internals
 from jaxnorm._core.internals import Kind
 
-_VIEWS = (Kind.TRANSPOSE, Kind.RESHAPE, Kind.SQUEEZE, Kind.BROADCAST)
+KINDS = (Kind.TRANSPOSE, Kind.RESHAPE, Kind.SQUEEZE, Kind.BROADCAST)
 
 
 class View(NamedTuple):
@@ -38,7 +38,7 @@ class View(NamedTuple):
 
 def of(eqn: core.JaxprEqn) -> View | None:
     kind = internals.kind(eqn)
-    if kind not in _VIEWS or len(eqn.invars) != 1:
+    if kind not in KINDS or len(eqn.invars) != 1:
         return None
     source: Any = eqn.invars[0].aval
     target: Any = eqn.outvars[0].aval

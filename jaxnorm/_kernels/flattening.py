@@ -10,7 +10,14 @@ import numpy as np
 
 from jaxnorm._core.options import Backend, Op, Options
 from jaxnorm._core.roles import KINDS, PER_GROUP, Arrays, Kind
-from jaxnorm._core.shapes import Shape, packed_shape, resized, result_types, statistics_dtype, statistics_shape
+from jaxnorm._core.shapes import (
+    Shape,
+    packed_shape,
+    resized,
+    result_types,
+    statistics_dtype,
+    statistics_shape,
+)
 
 _SMALL = (Kind.PER_CHANNEL, Kind.PER_GROUP)
 _GRADIENTS = ("dscale", "dbias", "dpre_bias")

@@ -77,6 +77,11 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
+def default_platform() -> str:
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
 def instruction_sets() -> list[str]:
     """Those of this processor, the best last."""
     return module("cpu").instruction_sets()

@@ -219,6 +219,9 @@ def _batch(
 
 
 def _lowered(op: Op, options: Options, arrays: Arrays) -> Arrays:
+    # With given statistics and no gradient there is no reduction, so XLA fuses it into a neighbour.
+    if op == "apply" and arrays.count is None and options.implementation is None:
+        return in_plain_jax(op, options, arrays)
     one_rule = _has_one_rule(op, options, arrays)
     return (gradient.value if one_rule else _in_steps)(op, options, arrays)
 

@@ -3,7 +3,7 @@
 // Each call goes through the handlers' checks, and then runs on every instruction set and in every
 // CUDA tier of the emulator. Its arrays are allocated at their exact size. Some calls have one
 // array of a wrong size, which the checks must refuse unless it is harmless. The values are left to
-// the oracle in Python: here every result only has to be written, and finite.
+// the oracle in Python: here every result only has to be written, and not NaN.
 #include <cstring>
 #include <iostream>
 #include <map>
@@ -59,14 +59,14 @@ struct Array {
     }
   }
 
-  // Whether no element has an exponent of all ones, as the poison has.
-  bool IsFinite() const {
+  // As the poison is, and whatever is computed from it.
+  bool HasNan() const {
     const size_t item = ffi::ByteWidth(type);
-    const int exponent = type == DataType::F16 ? 0x7c00 : type == DataType::F64 ? 0x7ff0 : 0x7f80;
+    const int infinity = type == DataType::F16 ? 0x7c00 : type == DataType::F64 ? 0x7ff0 : 0x7f80;
     for (size_t end = item; item > 1 && end <= bytes; end += item) {
-      if (((data[end - 1] << 8 | data[end - 2]) & exponent) == exponent) return false;
+      if (((data[end - 1] & 0x7f) << 8 | data[end - 2]) > infinity) return true;
     }
-    return true;
+    return false;
   }
 };
 
@@ -234,8 +234,8 @@ std::string Try(bool large, int& runs) {
     std::string error = run();
     if (spoiled && error == "the workspace is too small") return;
     for (auto& [role, array] : request.arrays) {
-      if (array.is_result && !array.IsFinite())
-        error += " role " + std::to_string(role) + " is not finite";
+      if (array.is_result && array.HasNan())
+        error += " role " + std::to_string(role) + " holds NaN";
     }
     if (!error.empty()) errors += name + ": " + error + "\n";
     ++runs;

@@ -219,7 +219,9 @@ def test_degenerate_programs(function, shape):
 def test_a_fault_of_ours_only_warns(monkeypatch, owner, method, norm):
     monkeypatch.setattr(owner, method, lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="a fault in jaxnorm.*ZeroDivisionError"):
-        assert_array_equal(fuse(lambda x: relu(norm(x)))(jnp.asarray(X)), relu(norm(jnp.asarray(X))))
+        assert_array_equal(
+            fuse(lambda x: relu(norm(x)))(jnp.asarray(X)), relu(norm(jnp.asarray(X)))
+        )
 
 
 DONATING = jax.jit(jnp.cos, donate_argnums=0)

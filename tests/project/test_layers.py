@@ -5,7 +5,16 @@ import pathlib
 
 import jaxnorm
 
-LAYERS = ["_core", "_plain", "_kernels", "_norm", "_api", "_layers", "_fuse"]  # then the top
+LAYERS = [
+    "_core",
+    "_plain",
+    "_kernels",
+    "_norm",
+    "_fold",
+    "_api",
+    "_layers",
+    "_fuse",
+]  # then the top
 
 
 def height(name):
@@ -21,5 +30,5 @@ def test_imports_point_one_way():
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jaxnorm"
         for alias in node.names
     }
-    assert ("_norm", "_kernels") in imports
+    assert ("_norm", "_fold", "_kernels") in imports
     assert not {(user, used) for user, used in imports if height(used) > height(user)}

@@ -38,6 +38,9 @@ def _producer(value: Any) -> tuple[str | None, Any]:
     operation = value.owner.operation
     if operation.name == "sdy.sharding_constraint":
         return _producer(operation.operands[0])
+    if operation.name == "stablehlo.case" and len(operation.regions) == 1:  # for one platform
+        *_, last = operation.regions[0].blocks[0].operations
+        return _producer(last.operands[ir.OpResult(value).result_number])
     return operation.name, operation
 
 
@@ -56,7 +59,8 @@ def _is_gated(value: Any) -> bool:
 def stored_addends(value: Any) -> tuple[Any, ...]:
     """The two operands of the add that makes a value, if both are in memory anyway; or nothing."""
     name, operation = _producer(value)
-    if name == "stablehlo.add" and all(map(_is_stored, operation.operands)):
+    is_in_reach = name == "stablehlo.add" and operation.parent == value.owner.operation.parent
+    if is_in_reach and all(map(_is_stored, operation.operands)):
         return tuple(operation.operands)
     return ()
 

@@ -75,7 +75,9 @@ def _for_channels(
     in_memory = _axis_in_memory(card, neighbours, options, arrays.x.ndim)
     axis = in_memory or options.axis
     _, rows, columns = as_matrices(arrays.x.shape, options.axis, axis)
-    takes_signs = axis == options.axis or (-1 in (axis, options.axis) and rows % 8 == columns % 8 == 0)
+    takes_signs = axis == options.axis or (
+        -1 in (axis, options.axis) and rows % 8 == columns % 8 == 0
+    )
     if arrays.dy_addend is not None:  # for the whole of which this is one device's part
         return Route("all", axis if takes_signs else options.axis, takes_two_gradients=True)
     if op == "backward" and in_memory and takes_signs and _can_add(neighbours, options, arrays):
@@ -84,6 +86,9 @@ def _for_channels(
     # XLA fuses a norm with what follows it. A kernel moves no more only if it takes the activation
     # too, or if dy is in memory anyway.
     pays = op == "moments" or options.activation is not None or neighbours.dy_is_stored
+    if op != "moments" and arrays.mean is not None and arrays.count is None:
+        # With given statistics, XLA does the backward's two passes as one.
+        pays = options.signs
     is_bound = options.implementation == "native" or options.uses_row_kernels(op)
     if not (is_bound or (in_memory and pays)):
         return Route("moments" if in_memory and op == "forward" else "none", axis)

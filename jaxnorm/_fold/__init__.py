@@ -1,0 +1,1 @@
+"""A batch norm as part of the convolution or dense layer before it, in plain JAX."""

@@ -1,0 +1,223 @@
+"""`activation(norm(product(u, w)) + residual)` as `activation(product(u, w * gain) + offset + ...)`.
+
+XLA makes the offset, the residual and ReLU the product's epilogue, so the array between the product
+and the norm never exists. `weights` are those before any rounding to u's type. The norm's small
+arrays are vectors, and its residual and y are shaped like the product's result.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm._core import primitives
+from jaxnorm._core.activations import Activation
+from jaxnorm._core.options import Options
+from jaxnorm._core.primitives import inline_jit, is_zero
+from jaxnorm._core.recomputing import Recipe, with_recomputed
+from jaxnorm._core.roles import Arrays
+from jaxnorm._core.shapes import statistics_dtype
+from jaxnorm._core.sharding import vary, varying
+from jaxnorm._fold.einsum import einsum
+from jaxnorm._fold.product import Product
+from jaxnorm._norm import primitive
+from jaxnorm._plain import collectives, passes
+from jaxnorm._plain.statistics import checked
+
+_dot = functools.partial(jnp.dot, precision="highest")
+
+
+def _along(axis: int, vector: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.expand_dims(vector, [i for i in range(like.ndim) if i != axis])
+
+
+def has_exact_gradient(product: Product, dtype: Any) -> bool:
+    """Whether the weights' gradient can have more digits than the data.
+
+    The scale's gradient is what remains of it once the mean's share is taken out.
+    """
+    return product.pointwise is not None and dtype == jnp.bfloat16
+
+
+def reads_its_slope_from_y(activation: Activation) -> bool:
+    return activation.steep is not None or activation.name == "relu6"
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _keeping_only_y(activation: Activation, z: jax.Array) -> jax.Array:
+    return activation.value(z)
+
+
+@_keeping_only_y.defjvp
+def _(activation: Activation, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Without the barrier XLA turns y > 0 back into z > 0, and stores z too.
+    y = lax.optimization_barrier(_keeping_only_y(activation, *primals))
+    return y, activation.times_slope(y, *tangents)
+
+
+def _activated(activation: Activation | None, z: jax.Array) -> jax.Array:
+    if activation is None:
+        return z
+    if reads_its_slope_from_y(activation):
+        return _keeping_only_y(activation, z)
+    return activation(z.astype(statistics_dtype(z.dtype))).astype(z.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _affine(
+    product: Product,
+    u: jax.Array,
+    wide_u: jax.Array | None,
+    recipe: Recipe | None,
+    weights: jax.Array,
+    offset: jax.Array,
+) -> jax.Array:
+    """`wide_u`, if given, is u before it was rounded, and takes its gradient without rounding."""
+    z = product(u, weights)
+    return z + _along(product.output_axis, offset.astype(z.dtype), z)
+
+
+@functools.partial(_affine.defjvp, symbolic_zeros=True)
+def _(product: Product, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (u, wide_u, recipe, weights, _), (du, dwide_u, _, dweights, doffset) = primals, tangents
+    z, pointwise, terms = _affine(product, *primals), product.pointwise, []
+
+    def by_weights(u: jax.Array, dweights: jax.Array) -> jax.Array:
+        if not pointwise or not has_exact_gradient(product, u.dtype):
+            return product(u, dweights)
+        return einsum(pointwise.subscripts, pointwise.used(u), pointwise.matrix(dweights), u.dtype)
+
+    if wide_u is None and not is_zero(du):
+        terms.append(product(du, weights))
+    elif wide_u is not None and pointwise and not is_zero(dwide_u):
+        terms.append(einsum(pointwise.subscripts, dwide_u, pointwise.matrix(weights), u.dtype))
+    if not is_zero(dweights):
+        terms.append(with_recomputed(by_weights, u, recipe, dweights))
+    if not is_zero(doffset):  # broadcast before it is rounded, so that its gradient is a wide sum
+        wide = jnp.zeros_like(z, doffset.dtype) + _along(product.output_axis, doffset, z)
+        terms.append(wide.astype(z.dtype))
+    return z, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(z)
+
+
+def _finished(options: Options, arrays: Arrays, z: jax.Array) -> jax.Array:
+    return _activated(options.activation, z if arrays.residual is None else z + arrays.residual)
+
+
+def _plus(value: jax.Array, term: jax.Array | None) -> jax.Array:
+    return value if term is None else value + term
+
+
+@inline_jit(0, 1)
+def with_given_statistics(
+    product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
+) -> jax.Array:
+    """Gives y. If the scale is trained and its gradient would not be exact, it does not fold."""
+    return _given(product, options, u, weights, arrays)
+
+
+def _folded(
+    product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
+) -> jax.Array:
+    gain = passes.gain(options, arrays)
+    offset = _plus(_plus(-arrays.mean, arrays.pre_bias) * gain, arrays.bias)
+    weights = weights * _along(product.weight_axis, gain, weights)
+    return _finished(options, arrays, _affine(product, u, None, None, weights, offset))
+
+
+def _unfolded(
+    product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
+) -> jax.Array:
+    x = product(u, weights)
+    axis = product.output_axis - x.ndim
+    reduced = tuple(i for i in range(-x.ndim, 0) if i != axis)
+    options = options.replace(features=(axis,), reduced=reduced)
+    return primitive.bind("apply", options, arrays | Arrays(x=x)).y
+
+
+_given = jax.custom_jvp(_folded, nondiff_argnums=(0, 1))
+
+
+@functools.partial(_given.defjvp, symbolic_zeros=True)
+def _(product: Product, options: Options, primals: Any, tangents: Any) -> Any:
+    trains_gain = primitives.without_zeros(tangents[2]).only("scale", "var")
+    is_exact = has_exact_gradient(product, primals[0].dtype) or not trains_gain
+    leaves, structure = jax.tree.flatten(primals)
+
+    def layer(*leaves: jax.Array) -> Any:
+        return (_folded if is_exact else _unfolded)(product, options, *structure.unflatten(leaves))
+
+    return primitives.jvp_of(layer, leaves, structure.flatten_up_to(tangents))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sums(letters: str, u: jax.Array, wide_u: jax.Array, recipe: Recipe | None) -> Any:
+    """Over all positions: of u, and of the products of its channels."""
+    positions = [i for i, letter in enumerate(letters) if letter != "k"]
+    # The same values as u's, in a form whose rounding XLA does not leave out.
+    rounded = lax.reduce_precision(wide_u, exponent_bits=8, mantissa_bits=7)
+    return rounded.sum(positions), _outer(letters, u, u)
+
+
+def _outer(letters: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return einsum((letters, letters.replace("k", "j"), "kj"), left, right, jnp.float32)
+
+
+@_sums.defjvp
+def _(letters: str, primals: Any, tangents: Any) -> Any:
+    (u, _, recipe), dwide_u = primals, tangents[1]
+    positions = [i for i, letter in enumerate(letters) if letter != "k"]
+    half = with_recomputed(functools.partial(_outer, letters), u, recipe, dwide_u.astype(u.dtype))
+    return _sums(letters, *primals), (dwide_u.sum(positions), half + half.T)
+
+
+def _centered(product: Product, u: jax.Array, pivot: jax.Array) -> jax.Array:
+    assert product.pointwise
+    return product.pointwise.used(u).astype(pivot.dtype) - pivot
+
+
+@inline_jit(0, 1)
+def with_batch_statistics(
+    product: Product,
+    options: Options,
+    u: jax.Array,
+    recipe: Recipe | None,
+    weights: jax.Array,
+    arrays: Arrays,
+) -> Arrays:
+    """Gives y and the statistics, which follow from the mean and covariance of a bfloat16 u.
+
+    u is centered first. Then no sum cancels, however long it is or however a GPU rounds it, and the
+    offset is too small for its rounding to matter.
+    """
+    assert product.pointwise
+    letters, matrix = product.pointwise.subscripts[0], product.pointwise.matrix
+    used = product.pointwise.used(u)
+    positions = [i for i, letter in enumerate(letters) if letter != "k"]
+    count = float(math.prod(used.shape[i] for i in positions))
+    pivot = lax.stop_gradient(used.astype(jnp.float32).sum(positions, keepdims=True) / count)
+    wide = _centered(product, u, pivot)
+    recipe = recipe and recipe.then(lambda u, p: _centered(product, u, p).astype(u.dtype), pivot)
+    centered = wide.astype(u.dtype)
+    rest, squares = (total / count for total in _sums(letters, centered, wide, recipe))
+
+    covariance = squares - rest[:, None] * rest[None]
+    mean = _plus(_dot(pivot.ravel() + rest, matrix(weights)), arrays.pre_bias)
+    var = checked((_dot(covariance, matrix(weights)) * matrix(weights)).sum(0))
+    zeros = jnp.zeros_like(mean)
+    statistics = Arrays(count=zeros + count, mean=mean, var=var, mean_error=zeros)
+    if options.peers:
+        statistics = collectives.merge(options.peers, statistics)
+
+    used_statistics = collectives.vary_like(Arrays(x=u), statistics)
+    gain = passes.gain(options, arrays | used_statistics)
+    scaled = weights * _along(product.weight_axis, gain, weights)
+    # As the product rounds them, so that the mean's share of u's gradient cancels exactly.
+    scaled += lax.stop_gradient(lax.reduce_precision(scaled, 8, 7) - scaled)
+    offset = _plus(-_dot(rest, matrix(scaled)), arrays.bias)
+    if options.peers:
+        offset += ((mean - used_statistics.mean) - used_statistics.mean_error) * gain
+    z = _affine(product.unstrided(), centered, wide, recipe, scaled, vary(offset, varying(u)))
+    return statistics | Arrays(y=_finished(options, arrays, z))
