@@ -7,7 +7,7 @@ arrays are vectors, and its residual and y are shaped like the product's result.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -110,12 +110,42 @@ def _plus(value: jax.Array, term: jax.Array | None) -> jax.Array:
     return value if term is None else value + term
 
 
-@inline_jit(0, 1)
+class Choice(NamedTuple):
+    on_gpu: bool
+    always: bool  # or else it folds only under a gradient
+
+
+@inline_jit(0, 1, 2)
 def with_given_statistics(
-    product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
+    product: Product,
+    options: Options,
+    choice: Choice,
+    u: jax.Array,
+    weights: jax.Array,
+    arrays: Arrays,
 ) -> jax.Array:
-    """Gives y. If the scale is trained and its gradient would not be exact, it does not fold."""
-    return _given(product, options, u, weights, arrays)
+    """Gives y. It does not fold where the scale is trained and its gradient would not be exact."""
+    return _given(product, options, choice, u, weights, arrays)
+
+
+def prefers_to_be_apart(options: Options, arrays: Arrays) -> bool:
+    """On a GPU, of a norm with given statistics that is not folded.
+
+    There XLA fuses ReLU and an add as well as a kernel would, and keeps less for their gradient.
+    """
+    is_linear = not options.activation or options.activation.steep is not None
+    has_neighbours = options.activation is not None or arrays.residual is not None
+    one_type = arrays.residual is None or arrays.residual.dtype == options.dtype
+    is_free = options.implementation is None and arrays.mask is None
+    return is_linear and has_neighbours and one_type and is_free
+
+
+@inline_jit(0)
+def apart(options: Options, arrays: Arrays) -> jax.Array:
+    """Gives y, by the norm alone and then its residual and activation."""
+    z = primitive.bind("apply", options.replace(activation=None), arrays.without("residual")).y
+    z = _plus(z, arrays.residual)
+    return options.activation.value(z) if options.activation else z
 
 
 def _folded(
@@ -128,26 +158,40 @@ def _folded(
 
 
 def _unfolded(
-    product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
+    product: Product,
+    options: Options,
+    on_gpu: bool,
+    u: jax.Array,
+    weights: jax.Array,
+    arrays: Arrays,
 ) -> jax.Array:
     x = product(u, weights)
     axis = product.output_axis - x.ndim
     reduced = tuple(i for i in range(-x.ndim, 0) if i != axis)
     options = options.replace(features=(axis,), reduced=reduced)
+    if on_gpu and prefers_to_be_apart(options, arrays):
+        return apart(options, arrays | Arrays(x=x))
     return primitive.bind("apply", options, arrays | Arrays(x=x)).y
 
 
-_given = jax.custom_jvp(_folded, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _given(product: Product, options: Options, choice: Choice, *operands: Any) -> jax.Array:
+    if choice.always:
+        return _folded(product, options, *operands)
+    return _unfolded(product, options, choice.on_gpu, *operands)
 
 
 @functools.partial(_given.defjvp, symbolic_zeros=True)
-def _(product: Product, options: Options, primals: Any, tangents: Any) -> Any:
+def _(product: Product, options: Options, choice: Choice, primals: Any, tangents: Any) -> Any:
     trains_gain = primitives.without_zeros(tangents[2]).only("scale", "var")
     is_exact = has_exact_gradient(product, primals[0].dtype) or not trains_gain
     leaves, structure = jax.tree.flatten(primals)
 
     def layer(*leaves: jax.Array) -> Any:
-        return (_folded if is_exact else _unfolded)(product, options, *structure.unflatten(leaves))
+        operands = structure.unflatten(leaves)
+        if is_exact:
+            return _folded(product, options, *operands)
+        return _unfolded(product, options, choice.on_gpu, *operands)
 
     return primitives.jvp_of(layer, leaves, structure.flatten_up_to(tangents))
 

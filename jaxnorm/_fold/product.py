@@ -48,6 +48,11 @@ class Product:
     def name(self) -> str:
         return "convolution" if "window_strides" in dict(self.params) else "dense layer"
 
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether XLA has a GPU add the bias and residual, and take ReLU, in the same call."""
+        return dict(self.params).get("feature_group_count") == 1
+
     def __call__(self, inputs: jax.Array, weights: jax.Array) -> jax.Array:
         pair = (inputs, weights.astype(inputs.dtype))[:: 1 if self.weights_index else -1]
         return self.primitive.bind(*(vary(a, varying(*pair)) for a in pair), **dict(self.params))

@@ -54,14 +54,28 @@ def fold(graph: Graph, norm: core.JaxprEqn, on_gpu: bool, save_memory: bool) -> 
     layer = _layer_before(graph, arrays.x, arrays.x.aval.ndim + options.axis)
     if not is_given and not (layer and _widening(layer) > 1):
         return  # as for most norms, so the report need not say so
-    if layer is None:
-        return notes.record_folding(norm, None, "no convolution or dense layer gives its input")
-    cause = _objection(graph, norm, layer, arrays) or _cost(norm, layer, on_gpu)
-    cause = cause or _exchange(graph, norm, layer, save_memory and not is_given)
-    into = f"the {layer.product.name} before it"
-    if is_given and not layers.has_exact_gradient(layer.product, arrays.x.aval.dtype):
-        into += "" if arrays.scale is None else ", unless its scale is trained"
-    return notes.record_folding(norm, None if cause else into, cause)
+    cause: str | None = "no convolution or dense layer gives its input"
+    if layer:
+        choice = layers.Choice(on_gpu, _pays_without_gradient(norm, layer, on_gpu))
+        cause = _objection(graph, norm, layer, arrays) or _cost(norm, layer, on_gpu)
+        cause = cause or _exchange(graph, norm, layer, choice, save_memory and not is_given)
+    if layer and not cause:
+        conditions = ["under a gradient"] * (is_given and not choice.always)
+        is_exact = layers.has_exact_gradient(layer.product, arrays.x.aval.dtype)
+        conditions += ["unless its scale is trained"] * (not is_exact and arrays.scale is not None)
+        into = ", ".join([f"the {layer.product.name} before it", *conditions])
+        return notes.record_folding(norm, into, None)
+    notes.record_folding(norm, None, cause)
+    if is_given and on_gpu and not save_memory:
+        _take_apart(graph, norm, arrays)
+
+
+def _take_apart(graph: Graph, norm: core.JaxprEqn, arrays: Arrays) -> None:
+    def call(value: Callable[[Any], jax.Array]) -> list[jax.Array]:
+        return [layers.apart(norm.params["options"], arrays.map(lambda _, atom: value(atom)))]
+
+    if layers.prefers_to_be_apart(norm.params["options"], arrays.map(lambda _, atom: atom.aval)):
+        graph.exchange(norm, {norm}, replacement.spliced(norm, call, norm.invars, norm.outvars))
 
 
 def _layer_before(graph: Graph, x: Any, axis: int) -> _Layer | None:
@@ -122,10 +136,7 @@ def _objection(graph: Graph, norm: core.JaxprEqn, layer: _Layer, arrays: Arrays)
 def _cost(norm: core.JaxprEqn, layer: _Layer, on_gpu: bool) -> str | None:
     """Why folding would not pay."""
     x: Any = layer.eqns[0].outvars[0].aval
-    mesh, weights = x.sharding.mesh, layer.weights.aval.size
-    devices = math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *mesh.explicit_axes))
-    # A symbolic size stands for a large one.
-    size = math.prod(n if isinstance(n, int) else 1024 for n in x.shape) / devices
+    size, weights = _size(x), layer.weights.aval.size
     if norm.params["op"] == "apply":
         largest = _LARGEST_ROUNDED if layer.rounding else _LARGEST_ON_GPU
         fits = isinstance(weights, int) and weights <= size * (
@@ -141,6 +152,20 @@ def _cost(norm: core.JaxprEqn, layer: _Layer, on_gpu: bool) -> str | None:
     return None
 
 
+def _pays_without_gradient(norm: core.JaxprEqn, layer: _Layer, on_gpu: bool) -> bool:
+    """On a GPU only as an epilogue. On a CPU the weights are small enough to cost nothing."""
+    activation = norm.params["options"].activation
+    is_epilogue = layer.product.has_epilogue and (not activation or activation.name == "relu")
+    return is_epilogue or not on_gpu
+
+
+def _size(x: Any) -> float:
+    """On one device. A symbolic size stands for a large one."""
+    mesh = x.sharding.mesh
+    devices = math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *mesh.explicit_axes))
+    return math.prod(n if isinstance(n, int) else 1024 for n in x.shape) / devices
+
+
 def _saved_passes(norm: core.JaxprEqn) -> int:
     """Over the wide array, forward and backward. Only ReLU can be a product's epilogue."""
     activation = norm.params["options"].activation
@@ -149,7 +174,9 @@ def _saved_passes(norm: core.JaxprEqn) -> int:
     return 6 if "residual" in norm.params["roles"] or not activation else 5
 
 
-def _exchange(graph: Graph, norm: core.JaxprEqn, layer: _Layer, recomputes: bool) -> str | None:
+def _exchange(
+    graph: Graph, norm: core.JaxprEqn, layer: _Layer, choice: layers.Choice, recomputes: bool
+) -> str | None:
     options: Options = norm.params["options"]
     operands = Arrays.of(norm.params["roles"], norm.invars).without("x")
     source = recomputation.source_of(graph, layer.inputs) if recomputes else None
@@ -166,9 +193,8 @@ def _exchange(graph: Graph, norm: core.JaxprEqn, layer: _Layer, recomputes: bool
                 residual=views.apply(views.undoing(layer.views), value(operands.residual))
             )
         if norm.params["op"] == "apply":
-            results = Arrays(
-                y=layers.with_given_statistics(layer.product, options, u, weights, arrays)
-            )
+            y = layers.with_given_statistics(layer.product, options, choice, u, weights, arrays)
+            results = Arrays(y=y)
         else:
             recipe = source and source.recipe(value)
             results = layers.with_batch_statistics(

@@ -120,6 +120,9 @@ def _(region: core.Jaxpr, primals: Any, tangents: Any) -> Any:
     (recipe, y, *others), tangents = primals, tangents[1:]
     moving = {i: tangent for i, tangent in enumerate(tangents) if not primitives.is_zero(tangent)}
 
+    # Transposed, this has the weights' gradient taken at once, where XLA would keep its operands.
+    moving = lax.optimization_barrier(moving)
+
     def linear(y: jax.Array, others: list[jax.Array], moving: dict[int, jax.Array]) -> Any:
         function = functools.partial(jax.core.eval_jaxpr, region, ())
         given = [moving.get(i, zero) for i, zero in enumerate(tangents)]

@@ -69,19 +69,17 @@ def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
         if on_gpu is None and notes.collecting.value is None and not program.effects:
             for_gpu = rewritten(program, goal._replace(on_gpu=True))
     with jax.named_scope(_SCOPE):
-        if _norm_count(for_gpu.jaxpr) == _norm_count(likely.jaxpr):
+        if _choices(for_gpu.jaxpr) == _choices(likely.jaxpr):
             return _evaluated(likely)
         return lax.platform_dependent(
             cuda=lambda: _evaluated(for_gpu), default=lambda: _evaluated(likely)
         )
 
 
-def _norm_count(jaxpr: core.Jaxpr) -> int:
-    """Of the norms that are not folded."""
-    return sum(
-        (internals.kind(eqn) is internals.Kind.NORM) + sum(map(_norm_count, internals.bodies(eqn)))
-        for eqn in jaxpr.eqns
-    )
+def _choices(jaxpr: core.Jaxpr) -> list[tuple[Any, ...]]:
+    """All in which two rewritings of one program can differ."""
+    eqns = (each for eqn in jaxpr.eqns for each in internals.all_equations(eqn))
+    return [(internals.kind(eqn), eqn.params.get("options")) for eqn in eqns]
 
 
 def fuse(

@@ -86,9 +86,11 @@ def _for_channels(
     # XLA fuses a norm with what follows it. A kernel moves no more only if it takes the activation
     # too, or if dy is in memory anyway.
     pays = op == "moments" or options.activation is not None or neighbours.dy_is_stored
-    if op != "moments" and arrays.mean is not None and arrays.count is None:
-        # With given statistics, XLA does the backward's two passes as one.
-        pays = options.signs
+    if arrays.mean is not None and arrays.count is None:
+        # With given statistics XLA does the backward in one pass, unless it has to sum the columns
+        # of a half-precision matrix. Then it stores their terms in float32.
+        is_half_matrix = arrays.x.ndim == 2 and arrays.x.dtype.itemsize == 2
+        pays = options.activation is not None and (op == "apply" or is_half_matrix)
     is_bound = options.implementation == "native" or options.uses_row_kernels(op)
     if not (is_bound or (in_memory and pays)):
         return Route("moments" if in_memory and op == "forward" else "none", axis)

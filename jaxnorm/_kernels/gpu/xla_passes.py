@@ -22,7 +22,7 @@ def one_pass(op: Op, options: Options, arrays: Arrays) -> Arrays:
         zeros = terms.map(lambda _, term: jnp.zeros((), term.dtype))
         sums = lax.reduce(terms, zeros, steps.plus, axes)
         return sums.map(lambda _, total: jnp.reshape(total, shape))
-    if arrays.x.ndim > 2:
+    if arrays.x.ndim > 2 and arrays.count is not None:
         # Sums of one shape become one fusion, which XLA will not join with the one that makes dy.
         each = passes.sum_to(terms.grad_sum, resized(shape, 0, arrays.x.shape[0]))
         terms |= Arrays(grad_sum=lax.optimization_barrier(each))
