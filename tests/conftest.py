@@ -24,6 +24,7 @@ if folder := os.environ.get("JAXNORM_TEST_CPU"):
 import backends  # noqa: E402
 
 import jaxnorm  # noqa: E402
+from jaxnorm._fuse import folding  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -55,3 +56,12 @@ def _free_executables():
     """Thousands of them would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """A GPU's choices, for arrays that are small enough to test."""
+    monkeypatch.setattr(folding, "_FIXED_BYTES", 0)
+    monkeypatch.setattr(folding, "_BYTES_PER_WEIGHT", 0)
+    with jax.default_device(jax.devices("cpu")[0]), backends.as_on_a_gpu():
+        yield

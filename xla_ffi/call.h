@@ -101,7 +101,7 @@ struct Call {
   // Shaped like x. The two types are x's or float32; on rows, y can also be a half type where x is
   // float32.
   const void* x = nullptr;
-  void* dx = nullptr;
+  void* dx = nullptr;  // may be the same memory as dy, except on rows
   void* y = nullptr;
   const void* dy = nullptr;
   Type y_type = type;  // also of dy

@@ -30,6 +30,11 @@ from jaxnorm._plain.statistics import checked
 _dot = functools.partial(jnp.dot, precision="highest")
 
 
+def _rounded(array: jax.Array) -> jax.Array:
+    """To bfloat16's digits, in a form that XLA does not leave out."""
+    return lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7)
+
+
 def _along(axis: int, vector: jax.Array, like: jax.Array) -> jax.Array:
     return lax.expand_dims(vector, [i for i in range(like.ndim) if i != axis])
 
@@ -152,9 +157,16 @@ def _folded(
     product: Product, options: Options, u: jax.Array, weights: jax.Array, arrays: Arrays
 ) -> jax.Array:
     gain = passes.gain(options, arrays)
-    offset = _plus(_plus(-arrays.mean, arrays.pre_bias) * gain, arrays.bias)
-    weights = weights * _along(product.weight_axis, gain, weights)
-    return _finished(options, arrays, _affine(product, u, None, None, weights, offset))
+    center = -_plus(-arrays.mean, arrays.pre_bias)
+    offset = _plus(-center * gain, arrays.bias)
+    scaled = weights * _along(product.weight_axis, gain, weights)
+    if u.dtype == jnp.bfloat16:
+        # An offset is large where the product is near a large center. There the gain can make up
+        # for the offset's rounding.
+        share = center / (center * center + arrays.var + options.epsilon)
+        extra = jnp.nan_to_num((offset - _rounded(offset)) * share)
+        scaled += lax.stop_gradient(weights * _along(product.weight_axis, extra, weights))
+    return _finished(options, arrays, _affine(product, u, None, None, scaled, offset))
 
 
 def _unfolded(
@@ -196,25 +208,35 @@ def _(product: Product, options: Options, choice: Choice, primals: Any, tangents
     return primitives.jvp_of(layer, leaves, structure.flatten_up_to(tangents))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sums(letters: str, u: jax.Array, wide_u: jax.Array, recipe: Recipe | None) -> Any:
-    """Over all positions: of u, and of the products of its channels."""
-    positions = [i for i, letter in enumerate(letters) if letter != "k"]
-    # The same values as u's, in a form whose rounding XLA does not leave out.
-    rounded = lax.reduce_precision(wide_u, exponent_bits=8, mantissa_bits=7)
-    return rounded.sum(positions), _outer(letters, u, u)
+def _positions(letters: str) -> list[int]:
+    return [i for i, letter in enumerate(letters) if letter != "k"]
+
+
+def _count(letters: str, u: jax.Array) -> float:
+    return float(math.prod(u.shape[i] for i in _positions(letters)))
 
 
 def _outer(letters: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return einsum((letters, letters.replace("k", "j"), "kj"), left, right, jnp.float32)
 
 
-@_sums.defjvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _moments(letters: str, u: jax.Array, wide_u: jax.Array, recipe: Recipe | None) -> Any:
+    """The mean of u's channels, and their covariance. The arguments are as in `_affine`."""
+    count = _count(letters, u)
+    mean = _rounded(wide_u).sum(_positions(letters)) / count
+    return mean, _outer(letters, u, u) / count - mean[:, None] * mean[None]
+
+
+@_moments.defjvp
 def _(letters: str, primals: Any, tangents: Any) -> Any:
     (u, _, recipe), dwide_u = primals, tangents[1]
-    positions = [i for i, letter in enumerate(letters) if letter != "k"]
+    (mean, covariance), count = _moments(letters, *primals), _count(letters, u)
+    dtotal = dwide_u.sum(_positions(letters))
     half = with_recomputed(functools.partial(_outer, letters), u, recipe, dwide_u.astype(u.dtype))
-    return _sums(letters, *primals), (dwide_u.sum(positions), half + half.T)
+    # Transposed, this rounds one matrix for both terms, so that the mean's share cancels exactly.
+    half = _rounded(half - mean[:, None] * dtotal[None])
+    return (mean, covariance), (dtotal / count, (half + half.T) / count)
 
 
 def _centered(product: Product, u: jax.Array, pivot: jax.Array) -> jax.Array:
@@ -233,25 +255,26 @@ def with_batch_statistics(
 ) -> Arrays:
     """Gives y and the statistics, which follow from the mean and covariance of a bfloat16 u.
 
-    u is centered first. Then no sum cancels, however long it is or however a GPU rounds it, and the
-    offset is too small for its rounding to matter.
+    A channel of u that is far from zero is moved there first. Then no sum cancels, however long it
+    is or however a GPU rounds it, and the offset is too small for its rounding to matter.
     """
     assert product.pointwise
     letters, matrix = product.pointwise.subscripts[0], product.pointwise.matrix
-    used = product.pointwise.used(u)
-    positions = [i for i, letter in enumerate(letters) if letter != "k"]
-    count = float(math.prod(used.shape[i] for i in positions))
-    pivot = lax.stop_gradient(used.astype(jnp.float32).sum(positions, keepdims=True) / count)
+    used = lax.stop_gradient(product.pointwise.used(u)).astype(jnp.float32)
+    first, second = (a.mean(_positions(letters), keepdims=True) for a in (used, used * used))
+    # Beyond two deviations, most values are so near the pivot that subtracting it is exact.
+    pivot = jnp.where(first * first > 0.8 * second, _rounded(first), 0)
     wide = _centered(product, u, pivot)
     recipe = recipe and recipe.then(lambda u, p: _centered(product, u, p).astype(u.dtype), pivot)
     centered = wide.astype(u.dtype)
-    rest, squares = (total / count for total in _sums(letters, centered, wide, recipe))
+    rest, covariance = _moments(letters, centered, wide, recipe)
 
-    covariance = squares - rest[:, None] * rest[None]
-    mean = _plus(_dot(pivot.ravel() + rest, matrix(weights)), arrays.pre_bias)
+    mean = _plus(
+        _dot(first.ravel() + (rest - lax.stop_gradient(rest)), matrix(weights)), arrays.pre_bias
+    )
     var = checked((_dot(covariance, matrix(weights)) * matrix(weights)).sum(0))
     zeros = jnp.zeros_like(mean)
-    statistics = Arrays(count=zeros + count, mean=mean, var=var, mean_error=zeros)
+    statistics = Arrays(count=zeros + _count(letters, used), mean=mean, var=var, mean_error=zeros)
     if options.peers:
         statistics = collectives.merge(options.peers, statistics)
 
@@ -259,7 +282,7 @@ def with_batch_statistics(
     gain = passes.gain(options, arrays | used_statistics)
     scaled = weights * _along(product.weight_axis, gain, weights)
     # As the product rounds them, so that the mean's share of u's gradient cancels exactly.
-    scaled += lax.stop_gradient(lax.reduce_precision(scaled, 8, 7) - scaled)
+    scaled += lax.stop_gradient(_rounded(scaled) - scaled)
     offset = _plus(-_dot(rest, matrix(scaled)), arrays.bias)
     if options.peers:
         offset += ((mean - used_statistics.mean) - used_statistics.mean_error) * gain

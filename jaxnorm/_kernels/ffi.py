@@ -16,7 +16,9 @@ def role_mask(roles: Iterable[str]) -> np.int64:
     return np.int64(sum(1 << list(KINDS).index(role) for role in roles))
 
 
-def call(backend: Backend, op: Op, options: Options, arrays: Arrays) -> Arrays:
+def call(
+    backend: Backend, op: Op, options: Options, arrays: Arrays, overwrites_dy: bool = False
+) -> Arrays:
     on_rows = options.uses_row_kernels(op)
     if on_rows and op == "backward":
         arrays = arrays.without(*STATISTICS)
@@ -28,7 +30,8 @@ def call(backend: Backend, op: Op, options: Options, arrays: Arrays) -> Arrays:
     if backend.workspace_bytes and (size := view.workspace_bytes(backend)):
         outputs |= Arrays(workspace=jax.ShapeDtypeStruct((size,), np.uint8))
     slope = options.activation.slope if options.activation else None
-    values = jax.ffi.ffi_call(backend.prefix + op, outputs.values())(
+    aliases = {arrays.roles().index("dy"): outputs.roles().index("dx")} if overwrites_dy else {}
+    values = jax.ffi.ffi_call(backend.prefix + op, outputs.values(), input_output_aliases=aliases)(
         *(flattening.flatten(view, *each) for each in arrays.items()),
         inputs=role_mask(arrays.roles()),
         outputs=role_mask(outputs.roles()),

@@ -91,9 +91,14 @@ def call(backend: Backend, case: Case, op: str, inputs: dict, outputs: list[str]
     workspace_bytes = backend.workspace_bytes or (lambda *_: 0)  # the CPU kernels take none
     if size := workspace_bytes(OPS.index(op), itemsize, *case.shape):
         types["workspace"] = jax.ShapeDtypeStruct((size,), np.uint8)
+    # Every other shape has dx take dy's place, as it does on most routes.
+    in_place = "dx" in types and case.y_dtype == case.dtype and sum(case.dims) % 2 == 1
+    aliases = {1: 0} if in_place else {}
     forced = getattr(backend, "forced", contextlib.nullcontext)
     with jax.enable_x64(), jax.default_device(jax.devices(backend.platform)[0]), forced():
-        values = jax.ffi.ffi_call(backend.prefix + op, list(types.values()))(
+        values = jax.ffi.ffi_call(
+            backend.prefix + op, list(types.values()), input_output_aliases=aliases
+        )(
             *(inputs[name] for name in KINDS if name in inputs),
             inputs=role_mask(inputs),
             outputs=role_mask(types),

@@ -51,6 +51,13 @@ class DeviceMemory {
     const ffi::AnyBuffer view(buffer);
     const size_t bytes = view.size_bytes();
     if (settings.edge_blocks == 0) {  // else the arrays are huge, and mostly never touched
+      for (const Moved& earlier : moved_) {  // a result that takes an operand's place
+        if (!is_result || earlier.home != buffer->data || bytes == 0) continue;
+        void* const place = earlier.buffer->data;
+        moved_.push_back({buffer, buffer->data, bytes, true, {}});
+        buffer->data = place;
+        return;
+      }
       const size_t shift = settings.misalign ? ffi::ByteWidth(view.element_type()) : 0;
       moved_.push_back({buffer, buffer->data, bytes, is_result,
                         std::vector<unsigned char>(shift + bytes, kPoison)});

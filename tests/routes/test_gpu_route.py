@@ -1,6 +1,5 @@
 """The numbers on each route that a GPU takes, with the CPU's kernels standing in for its own."""
 
-import dataclasses
 import functools
 import re
 
@@ -8,13 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import targets
+from backends import as_on_a_gpu, targets
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from trial import Trial
-
-from jaxnorm._core.options import Card
-from jaxnorm._kernels import loader
 
 SHAPE = (4, 4, 6, 16)
 TRIALS = [
@@ -27,6 +23,7 @@ TRIALS = [
     Trial("group", SHAPE, groups=2, activation="silu", pre_bias="sample", scale="sample"),
     Trial("group", SHAPE, groups=4, dtype="float16", out="float32", mean=2e3, mask="lengths"),
     Trial("instance", (2, 4, 2, 8, 8), dtype="bfloat16", activation="leaky_relu"),
+    Trial("batch", (4, 3, 5, 16), activation="relu", residual="float32"),  # no whole bytes of signs
 ]
 
 
@@ -56,15 +53,32 @@ def step(trial, maker, operands, dy, **options):
 
 def run(architecture, function, *args):
     """The results, and the kernels that gave them."""
-    backend = dataclasses.replace(loader.load("cpu"), card=Card(architecture))
-    with jax.default_device(jax.devices("cpu")[0]), loader.override(backend):
+    with jax.default_device(jax.devices("cpu")[0]), as_on_a_gpu(architecture):
         compiled = jax.jit(function).lower(*args).compile()
     return compiled(*args), [name.removeprefix("jaxnorm_") for name in targets(compiled.as_text())]
 
 
-@pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("architecture", [75, 90])
-@pytest.mark.parametrize("trial", TRIALS, ids=str)
+# One for each route and each way to carry it out. test_choice.py has the choice among them.
+ROUTES = [
+    (0, 90, "convolution"),
+    (0, 75, "fusion"),
+    (1, 90, "sum"),
+    (2, 90, "sum"),
+    (2, 75, "convolution"),
+    (3, 75, "fusion"),
+    (4, 90, "convolution"),
+    (5, 90, "fusion"),
+    (6, 75, "sum"),
+    (7, 90, "fusion"),
+    (8, 90, "convolution"),
+    (9, 75, "convolution"),
+]
+each_route = pytest.mark.parametrize(
+    ("trial", "architecture", "maker"), [(TRIALS[i], *rest) for i, *rest in ROUTES], ids=str
+)
+
+
+@each_route
 def test_every_route_matches_the_oracle(trial, architecture, maker):
     operands, dy, norm = trial.problem()
     results, kernels = run(architecture, functools.partial(step, trial, maker), operands, dy)
@@ -100,7 +114,7 @@ def test_xla_adds_a_term_that_it_computes_anyway(gated):
         return trial.both_ways(operands | {"addend": addend}, dy)
 
     trial.verify(run(90, function, operands, dy)[0], operands, dy, norm)
-    with loader.override(dataclasses.replace(loader.load("cpu"), card=Card(90))):
+    with as_on_a_gpu():
         text = (
             jax.jit(function)
             .lower(*jax.device_put((operands, dy), jax.devices("cpu")[0]))
@@ -108,6 +122,18 @@ def test_xla_adds_a_term_that_it_computes_anyway(gated):
         )
     assert len(targets(text)) == 2
     assert bool(re.search(r"stablehlo.add .*tensor<4x4x6x16xbf16>", text)) == gated
+
+
+@pytest.mark.parametrize("shape", [SHAPE, (24, 16)])
+def test_given_statistics(shape):
+    trial = Trial("given", shape, dtype="bfloat16", activation="silu")
+    operands, dy, norm = trial.problem()
+    results, kernels = run(90, trial.both_ways, operands, dy)
+    trial.verify(results, operands, dy, norm)
+    assert (
+        sorted(kernels)
+        == ["apply", "backward_apply", "backward_reduce"][: 1 + 2 * (len(shape) == 2)]
+    )
 
 
 def test_native_means_the_kernels_whatever_the_neighbours():
@@ -119,10 +145,9 @@ def test_native_means_the_kernels_whatever_the_neighbours():
     assert kernels == ["forward", "backward"]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("maker", ["sum", "fusion"])
-@pytest.mark.parametrize("trial", TRIALS, ids=str)
-def test_with_the_batch_split(trial, maker, axis_type):
+@each_route
+def test_with_the_batch_split(trial, architecture, maker):
+    axis_type = AxisType.Explicit if architecture == 90 else AxisType.Auto
     operands, dy, norm = trial.problem()
     mesh = Mesh(jax.devices("cpu")[:2], ("d",), axis_types=(axis_type,))
 
@@ -132,6 +157,6 @@ def test_with_the_batch_split(trial, maker, axis_type):
 
     with jax.set_mesh(mesh):
         arguments = jax.tree.map(split, (operands, dy))
-        results, kernels = run(80, functools.partial(step, trial, maker), *arguments)
+        results, kernels = run(architecture, functools.partial(step, trial, maker), *arguments)
     trial.verify(results, operands, dy, norm)
     assert "moments" in kernels or "forward" in kernels

@@ -7,24 +7,24 @@ import jax
 import numpy as np
 import pytest
 from backends import targets as custom_calls
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 import jaxnorm
 from benchmarks.traffic import targets
 from benchmarks.traffic.cards import CARDS
 from benchmarks.traffic.count import count
 from benchmarks.traffic.networks import NETWORKS
-from benchmarks.traffic.steps import CONTENDERS, Setting
+from benchmarks.traffic.steps import Setting
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin, but no GPU"
 )
 
 
-def compiled(function, card, *shapes):
-    sharding = SingleDeviceSharding(CARDS[card].devices(1)[0])
-    types = (jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in shapes)
-    return jax.jit(function).lower(*types).compile()
+def compiled(function, card, *shapes, dtype=np.float32):
+    sharding = NamedSharding(Mesh(CARDS[card].devices(1), ("d",)), jax.P())
+    types = (jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape in shapes)
+    return jax.jit(function).lower(*types).compile({"xla_backend_optimization_level": 0})
 
 
 def every_operation(x):
@@ -51,7 +51,7 @@ def test_the_counts_of_programs_whose_traffic_is_known():
     shape = (4096, 1024)
     size = 4 * np.prod(shape)
     assert counted(lambda a, b: jax.nn.relu(a + b), shape, shape).bytes == 3 * size
-    assert counted(lambda a, b: a @ b.T, shape, shape).bytes == 0
+    assert counted(lambda a, b: a @ b.T, shape, shape).bytes == 6 * size
     transposing = counted(lambda a: a.T, shape)
     assert (transposing.bytes, transposing.transposes) == (2 * size, 1)
     on_chip = counted(lambda a: jaxnorm.instance_norm(a, activation="silu"), (64, 256, 256))
@@ -94,7 +94,7 @@ def test_targets(setting):
 @pytest.mark.large
 def test_an_auto_mesh_is_no_worse_than_an_explicit_one():
     auto, explicit = (
-        Setting("residual blocks", "H100", "half", mesh).traffic("fuse")
+        Setting("residual blocks", "H100", "half", mesh=mesh).traffic("fuse")
         for mesh in ("8", "8 Explicit")
     )
     assert round(auto.bytes / explicit.bytes, 2) <= 1

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import jaxnorm
+from jaxnorm._core.options import Card
 from jaxnorm._kernels import loader
 
 
@@ -117,3 +118,8 @@ def parameters(wanted=lambda backend: True):
 
 def only(wanted):
     return pytest.mark.parametrize("backend", parameters(wanted), indirect=True)
+
+
+def as_on_a_gpu(architecture=90):
+    """A GPU's routes and folding, with the CPU's kernels standing in for its own."""
+    return loader.override(dataclasses.replace(loader.load("cpu"), card=Card(architecture)))

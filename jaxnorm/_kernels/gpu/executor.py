@@ -17,7 +17,7 @@ def execute(
     backend: Backend, card: Card, neighbours: Neighbours, op: Op, options: Options, arrays: Arrays
 ) -> Arrays:
     chosen = route.choose(card, neighbours, op, options, arrays)
-    kernel = functools.partial(_in_layout, backend, chosen.channel_axis)
+    kernel = functools.partial(_in_layout, backend, chosen)
 
     def one_pass(op: Op, options: Options, arrays: Arrays) -> Arrays:
         by_kernel = op == "moments" and chosen.kernels == "moments"
@@ -36,10 +36,16 @@ def execute(
     return kernel(op, options, arrays)
 
 
-def _in_layout(backend: Backend, axis: int, op: Op, options: Options, arrays: Arrays) -> Arrays:
+def _in_layout(
+    backend: Backend, chosen: route.Route, op: Op, options: Options, arrays: Arrays
+) -> Arrays:
     """Calls a kernel with the channels where they lie in memory, so that moving them is free."""
+    axis, call = (
+        chosen.channel_axis,
+        functools.partial(ffi.call, overwrites_dy=chosen.overwrites_dy),
+    )
     if axis == options.axis:
-        return ffi.call(backend, op, options, arrays)
+        return call(backend, op, options, arrays)
     order = [i for i in range(-arrays.x.ndim, 0) if i != options.axis]
     order.insert(arrays.x.ndim + axis, options.axis)
     reduced = tuple(i - len(order) for i, source in enumerate(order) if source in options.reduced)
@@ -49,7 +55,7 @@ def _in_layout(backend: Backend, axis: int, op: Op, options: Options, arrays: Ar
     if arrays.signs is not None:
         shape = packed_shape(moved.x.shape)
         moved |= Arrays(signs=signs.transposed(arrays.signs, lead, rows, shape))
-    results = ffi.call(backend, op, options.replace(features=(axis,), reduced=reduced), moved)
+    results = call(backend, op, options.replace(features=(axis,), reduced=reduced), moved)
     bits = results.only("signs").map(
         lambda _, each: signs.transposed(each, lead, columns, packed_shape(arrays.x.shape))
     )

@@ -24,6 +24,7 @@ class Neighbours(NamedTuple):
     is_row_major: bool = False  # a product, or an argument of the program
     dtype: str = "f32"  # of that convolution, or else of x
     dy_is_stored: bool = False  # whatever takes it, XLA writes it to memory
+    dy_is_product: bool = False
     dy_is_sum: bool = False
     dy_terms_are_stored: bool = False
     term_is_gated: bool = False  # x or the addend comes from a pass that could add them too
@@ -98,6 +99,7 @@ def of(values: Arrays, axis: int) -> Neighbours:
     dy = None if values.dy is None else _producer(values.dy)[0]
     return source._replace(
         dy_is_stored=dy in (*_PRODUCTS, _ARGUMENT),
+        dy_is_product=dy in _PRODUCTS,
         dy_is_sum=dy == "stablehlo.add",
         dy_terms_are_stored=values.dy is not None and bool(stored_addends(values.dy)),
         term_is_gated=any(map(_is_gated, values.only("x", "addend").values())),

@@ -18,6 +18,7 @@ class Route(NamedTuple):
     xla_adds: bool = False  # x and the addend
     xla_takes_signs: bool = False  # it packs them after the forward, or applies them to dy
     takes_two_gradients: bool = False  # the terms of dy; see Call::dy_addend in xla_ffi/call.h
+    overwrites_dy: bool = False  # with dx. XLA has to copy a dy that something else needs.
 
 
 def choose(card: Card, neighbours: Neighbours, op: Op, options: Options, arrays: Arrays) -> Route:
@@ -79,9 +80,10 @@ def _for_channels(
         -1 in (axis, options.axis) and rows % 8 == columns % 8 == 0
     )
     if arrays.dy_addend is not None:  # for the whole of which this is one device's part
-        return Route("all", axis if takes_signs else options.axis, takes_two_gradients=True)
+        route = Route("all", axis if takes_signs else options.axis, takes_two_gradients=True)
+        return route._replace(overwrites_dy=op == "backward")
     if op == "backward" and in_memory and takes_signs and _can_add(neighbours, options, arrays):
-        return Route("all", axis, takes_two_gradients=True)
+        return Route("all", axis, takes_two_gradients=True, overwrites_dy=True)
 
     # XLA fuses a norm with what follows it. A kernel moves no more only if it takes the activation
     # too, or if dy is in memory anyway.
@@ -94,11 +96,17 @@ def _for_channels(
     is_bound = options.implementation == "native" or options.uses_row_kernels(op)
     if not (is_bound or (in_memory and pays)):
         return Route("moments" if in_memory and op == "forward" else "none", axis)
+    # Behind an activation, a product's result is seldom another layer's dy too.
+    gives_dx = op in ("backward", "backward_apply") and not options.uses_row_kernels(op)
+    is_own = gives_dx and neighbours.dy_is_product and options.activation is not None
+    is_own = is_own and arrays.dy.dtype == arrays.x.dtype
     if arrays.signs is None:
         writes_signs = options.signs and op != "moments"
-        return Route("all", axis, xla_takes_signs=writes_signs and not takes_signs)
+        by_xla = writes_signs and not takes_signs
+        return Route("all", axis, xla_takes_signs=by_xla, overwrites_dy=is_own)
     # XLA takes dy through the activation in the pass that sums it, which also gives dresidual.
-    return Route("all", axis, xla_takes_signs=neighbours.dy_is_sum or not takes_signs)
+    by_xla = neighbours.dy_is_sum or not takes_signs
+    return Route("all", axis, xla_takes_signs=by_xla, overwrites_dy=is_own and not by_xla)
 
 
 def _can_add(neighbours: Neighbours, options: Options, arrays: Arrays) -> bool:
