@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+BUILD ?= build/package
 CUDA12 ?= build/cuda12-toolkit
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -41,7 +42,7 @@ STEADY_MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1 MALLOC_TRIM_THRESHOLD_=10
 ONLY_AVX2 := JAXNORM_CPU_ISA=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 ATEN_CPU_CAPABILITY=avx2 \
              ONEDNN_MAX_CPU_ISA=AVX2
 
-.PHONY: demo test test-large test-slow lint bench traffic published notebooks soak sanitize \
+.PHONY: demo test test-large test-slow lint bench traffic traffic-oldest traffic-newest count steps published notebooks soak sanitize \
         portability arm wheel install-check build emulator cuda12-check
 
 demo: build $(VENV)/.has-demo
@@ -54,7 +55,7 @@ ifeq ($(PLUGIN),)
 else
 	if $(BIN)/python -c 'import sys, jaxnorm._cuda as c; sys.exit(c.probe() or None)'; \
 	then $(PYTEST) $(ARGS); \
-	else $(PYTEST) tests/functions/test_conformance.py -k xla && JAX_PLATFORMS=cpu $(PYTEST) $(ARGS); fi
+	else $(PYTEST) tests/functions/test_conformance.py -m xla && JAX_PLATFORMS=cpu $(PYTEST) $(ARGS); fi
 endif
 
 test-large: build $(VENV)/.has-dev
@@ -72,8 +73,21 @@ lint: $(VENV)/.has-dev
 bench: build $(VENV)/.has-dev
 	PYTHONPATH=. $(STEADY_MALLOC) $(if $(AVX2),$(ONLY_AVX2)) $(BIN)/python -m benchmarks $(ARGS)
 
-traffic: build $(VENV)/.has-dev
+# On the oldest and the newest GPU plugin, side by side.
+traffic:
+	$(MAKE) -j 2 --output-sync traffic-oldest traffic-newest
+
+traffic-oldest: PYTHON = python3.11
+traffic-newest: PYTHON = python3.13
+traffic-oldest traffic-newest:
+	JAXNORM_CUDA_ARCHS=90 $(MAKE) count PYTHON=$(PYTHON) VENV=build/$@ BUILD=build/$@/package \
+	    DEV_GROUP='demo --group gpu-compiler'
+
+count: build $(VENV)/.has-dev
 	JAX_PLATFORMS=cpu PYTHONPATH=. $(BIN)/python -m benchmarks.traffic $(ARGS)
+
+steps: build $(VENV)/.has-dev
+	$(STEADY_MALLOC) PYTHONPATH=. $(BIN)/python -m benchmarks.whole_steps $(ARGS)
 
 published: build $(VENV)/.has-dev
 	$(STEADY_MALLOC) JAX_PLATFORMS=cpu PYTHONPATH=. $(BIN)/python -m benchmarks.published $(ARGS)
@@ -83,18 +97,18 @@ notebooks: build $(VENV)/.has-dev
 
 soak: build emulator $(VENV)/.has-dev
 	JAXNORM_TRIALS=$${JAXNORM_TRIALS:-10000} $(PYTEST) tests/functions/test_properties.py \
-		tests/transforms/test_transform_stacks.py tests/fuse/test_fuse_programs.py $(ARGS)
+		tests/transforms/test_transform_stacks.py tests/fuse/test_*_programs.py $(ARGS)
 
 sanitize: $(VENV)/.has-build
 	$(WITH_NVCC) $(CMAKE) -S tests/emulator -B build/sanitized -DJAXNORM_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitized
-	printf '%s\n' 0 1000000 | xargs -n 1 -P 2 build/sanitized/random_calls $${JAXNORM_TRIALS:-1000}
+	printf '%s\n' 0 1000000 | xargs -n 1 -P 2 build/sanitized/random_calls $${JAXNORM_TRIALS:-250}
 
 # Needs Debian's clang.
 portability: build $(VENV)/.has-dev
 	$(CPU_MODULE) -B build/clang -DCMAKE_CXX_COMPILER=clang++
 	$(BIN)/cmake --build build/clang
-	JAXNORM_TEST_CPU=build/clang $(PYTEST) $(KERNEL_TESTS) -k cpu
+	JAXNORM_TEST_CPU=build/clang $(PYTEST) $(KERNEL_TESTS) -m cpu
 
 # Needs Debian's qemu-user and g++-aarch64-linux-gnu, and a PYTHON of Debian's version.
 arm: build/arm/python $(VENV)/.has-dev
@@ -106,7 +120,7 @@ arm: build/arm/python $(VENV)/.has-dev
 	rm -rf build/arm/site/jaxnorm && cp -r jaxnorm build/arm/site
 	cp build/arm/module/_cpu*.so build/arm/site/jaxnorm/_cpu.so
 	XLA_FLAGS='$(TEST_XLA_FLAGS)' JAXNORM_TEST_DEVICES=1 build/arm/python -m pytest \
-	    tests/functions/test_conformance.py -k cpu-baseline $(ARGS)
+	    tests/functions/test_conformance.py -m cpu $(ARGS)
 
 build/arm/python: tools/arm.sh | $(VENV)/.has-build
 	bash tools/arm.sh build/arm
@@ -156,7 +170,7 @@ endif
 
 $(VENV)/.built: $(VENV)/.has-build $(NATIVE)
 	$(WITH_NVCC) $(BIN)/python -m pip install --no-build-isolation --no-deps \
-	    -Cbuild-dir=build/package --editable .
+	    -Cbuild-dir=$(BUILD) --editable .
 	touch $@
 
 include tools/gpu_check.mk

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 import jaxnorm
 from benchmarks.traffic.cards import CARDS
@@ -102,7 +102,7 @@ def _steps(model: Model) -> list[Any]:
 
 
 def _counts(make: Callable[[str], Model], card: str, dtype: str, batch: int) -> str:
-    model, sharding = make(dtype), SingleDeviceSharding(CARDS[card].devices(1)[0])
+    model, sharding = make(dtype), NamedSharding(Mesh(CARDS[card].devices(1), ("d",)), jax.P())
     x = jax.ShapeDtypeStruct((batch, *model.shape), np.float32)
     types = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),

@@ -1,3 +1,4 @@
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -9,6 +10,9 @@ import pytest
 
 # Before anything asks JAX for its devices.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAXNORM_TEST_DEVICES", "8")))
+# Most of a test's time goes to tracing and lowering. These shorten both.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
 os.environ["KERAS_BACKEND"] = "jax"
 pytest.register_assert_rewrite("backends", "formulas", "oracle", "trial")
 
@@ -32,7 +36,7 @@ def pytest_collection_modifyitems(items):
     groups = {}
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        name = item.nodeid.replace(backend.name, "", 1) if backend else item.nodeid
+        name = item.nodeid.replace(getattr(backend, "name", ""), "", 1)
         groups.setdefault(name, []).append(item)
     items[:] = [item for group in groups.values() for item in group]
 

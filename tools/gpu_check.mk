@@ -12,14 +12,14 @@ GPU_PYTEST := $(GPU_PYTHON) -m pytest -n $(GPU_JOBS) \
 GPU_BENCH := $(GPU_PYTHON) -m benchmarks --rounds 5 $(BENCH_ARGS)
 
 # The most informative first.
-GPU_STAGES := gpu-build gpu-test-kernels gpu-bench-targets gpu-bench-rows gpu-bench-tiers \
-              gpu-test-rest gpu-sanitize gpu-bench-routes gpu-bench-compiled gpu-bench-rest
+GPU_STAGES := gpu-build gpu-test-kernels gpu-bench-steps gpu-bench-targets gpu-bench-rows \
+              gpu-bench-tiers gpu-test-rest gpu-sanitize gpu-bench-routes gpu-bench-compiled gpu-bench-rest
 .PHONY: gpu-check gpu-test gpu-bench gpu-install $(GPU_STAGES) $(GPU_STAGES:%=%-unlimited)
 
 # Better missing from the summary than passed unchecked.
 gpu-check: STAGES = $(filter-out $(if $(shell command -v compute-sanitizer),,gpu-sanitize),$(GPU_STAGES))
 gpu-test: STAGES := gpu-test-kernels gpu-test-rest
-gpu-bench: STAGES := gpu-bench-targets gpu-bench-rows gpu-bench-tiers gpu-bench-routes
+gpu-bench: STAGES := gpu-bench-steps gpu-bench-targets gpu-bench-rows gpu-bench-tiers gpu-bench-routes
 $(GPU_STAGES): STAGES = $@
 gpu-check gpu-test gpu-bench $(GPU_STAGES):
 	@MAKE='$(MAKE)' bash tools/run_stages.sh $(GPU_SECONDS) $(STAGES)
@@ -38,10 +38,10 @@ gpu-build-unlimited:
 	    { echo 'The CUDA kernels did not run, or gave wrong results: see above.'; exit 1; }
 
 gpu-test-kernels-unlimited:
-	$(GPU_PYTEST) -k 'cuda and not cpu- and not emulator' $(ARGS)
+	$(GPU_PYTEST) -m cuda $(ARGS)
 
 gpu-test-rest-unlimited:
-	$(GPU_PYTEST) -k 'not cuda and not cpu- and not emulator' $(ARGS)
+	$(GPU_PYTEST) -m 'not (cuda or cpu or emulator or slow or large)' $(ARGS)
 
 # Each tool on each tier's kernels, side by side, on the trials that have the most branches.
 gpu-sanitize-unlimited:
@@ -50,6 +50,11 @@ gpu-sanitize-unlimited:
 	    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$0 --error-exitcode 1 \
 	    --report-api-errors no --kernel-name kns=jaxnorm $(PYTHON) -m pytest -q -p no:cacheprovider \
 	    tests/functions/test_conformance.py -k "cuda-$$1 and (residual or mask or 191 or add)"'
+
+# The README's steps: training, fine-tuning and inference.
+gpu-bench-steps-unlimited:
+	$(GPU_PYTHON) -m benchmarks.whole_steps --network ResNet-50 'diffusion blocks' \
+	    > $(RESULTS)/steps.md; status=$$?; cat $(RESULTS)/steps.md; exit $$status
 
 # Compiling takes most of a benchmark's time, so no stage has more than four JAX contenders.
 gpu-bench-targets-unlimited:

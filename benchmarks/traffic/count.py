@@ -119,7 +119,11 @@ def count(compiled: jax.stages.Compiled, card: Card) -> Traffic:
     return Traffic(
         bytes=sum(moved(each, card) for each in program),
         temporary=compiled.memory_analysis().temp_size_in_bytes,
-        transposes=sum("transpose" in each.name and each.opcode == "fusion" for each in program),
+        # Not those of packed signs, which are a sixteenth of an activation or less.
+        transposes=sum(
+            "transpose" in each.name and each.opcode == "fusion" and each.results[0].itemsize > 1
+            for each in program
+        ),
         collectives=sum(
             bool(_COLLECTIVE.match(each.opcode)) and "done" not in each.opcode for each in program
         ),

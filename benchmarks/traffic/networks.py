@@ -27,6 +27,17 @@ class ResNet50(Block):
         return self.batch_norm(self.conv(y, channels, 1), residual=shortcut)
 
 
+class Bottlenecks(Block):
+    """One stage of a ResNet-50."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = self.conv(x, 512, 1)
+        for _ in range(3):
+            x = self.bottleneck(x)
+        return self.conv(x, 64, 1)
+
+
 class ResidualBlocks(Block):
     @nn.compact
     def __call__(self, x):
@@ -120,9 +131,10 @@ class MLP(Block):
         return nn.Dense(1024, dtype=self.dtype)(x)
 
 
-WITH_BATCH_NORM = (ResNet50, ResidualBlocks, InvertedResiduals, ChannelsFirst, MLP)
+WITH_BATCH_NORM = (ResNet50, Bottlenecks, ResidualBlocks, InvertedResiduals, ChannelsFirst, MLP)
 NETWORKS = {
-    "ResNet-50": (ResNet50, (64, 224, 224, 3)),
+    "ResNet-50": (ResNet50, (256, 224, 224, 3)),
+    "bottlenecks": (Bottlenecks, (128, 28, 28, 64)),
     "residual blocks": (ResidualBlocks, (64, 32, 32, 128)),
     "1-D blocks": (ResidualBlocks, (64, 1024, 128)),
     "diffusion blocks": (DiffusionBlocks, (16, 32, 32, 256)),

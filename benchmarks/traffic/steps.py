@@ -45,13 +45,14 @@ class Setting:
     def exists(self) -> bool:
         return self.mode != "frozen" or NETWORKS[self.network][0] in WITH_BATCH_NORM
 
-    def step(self, contender: str) -> tuple[Callable, tuple]:
+    def step(self, contender: str, batch: int | None = None) -> tuple[Callable, tuple]:
         """A function of the parameters, the state, x and dy, and their types."""
         card, (network, shape) = CARDS[self.card], NETWORKS[self.network]
         layers, implementation, transform = CONTENDERS[contender]
         dtype = card.half if self.precision == "half" else self.precision
         model = network(layers, dtype, frozen=self.mode != "training")
-        x = jax.ShapeDtypeStruct((shape[0] * MESHES[self.mesh][0], *shape[1:]), jnp.dtype(dtype))
+        batch = batch or shape[0] * MESHES[self.mesh][0]
+        x = jax.ShapeDtypeStruct((batch, *shape[1:]), jnp.dtype(dtype))
         y, state = jax.eval_shape(network("flax", dtype).init_with_output, jax.random.key(0), x)
 
         # dy is an argument, or XLA would fuse the last layer's forward with its backward.

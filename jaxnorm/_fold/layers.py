@@ -149,6 +149,8 @@ def prefers_to_be_apart(options: Options, arrays: Arrays) -> bool:
 def apart(options: Options, arrays: Arrays) -> jax.Array:
     """Gives y, by the norm alone and then its residual and activation."""
     z = primitive.bind("apply", options.replace(activation=None), arrays.without("residual")).y
+    if arrays.residual is None and z.dtype == jnp.bfloat16:  # where XLA would take two passes back
+        return _activated(options.activation, z)
     z = _plus(z, arrays.residual)
     return options.activation.value(z) if options.activation else z
 

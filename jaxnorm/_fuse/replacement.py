@@ -106,6 +106,12 @@ def equations(norm: core.JaxprEqn, before: Match, after: Match) -> list[core.Jax
     return spliced(norm, call, [*norm.invars, before.end, *others], results)
 
 
+def _type(atom: Any) -> tuple[Any, ...]:
+    """Without the mesh, which a value that is not split may name or not."""
+    aval = atom.aval
+    return aval.shape, aval.dtype, aval.weak_type, tuple(aval.sharding.spec), aval.manual_axis_type
+
+
 def spliced(
     model: core.JaxprEqn,
     function: Callable[[Callable[[Any], jax.Array]], list[jax.Array]],
@@ -124,7 +130,7 @@ def spliced(
 
     with internals.in_context(model), keeping_float64(*operands, *results):
         jaxpr = jax.make_jaxpr(call)(*(atom.aval for atom in operands)).jaxpr
-    if jaxpr.constvars or [var.aval for var in jaxpr.outvars] != [var.aval for var in results]:
+    if jaxpr.constvars or list(map(_type, jaxpr.outvars)) != list(map(_type, results)):
         raise UnfitError("the result would be sharded differently")
     outputs = set(variables(jaxpr.outvars)) - set(jaxpr.invars)
     if len(outputs) < len(results):

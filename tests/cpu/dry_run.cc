@@ -88,7 +88,7 @@ int main() {
   Shape s;
   while (std::cin >> threads >> backward >> rows >> s.samples >> s.outer >> s.channels >> s.inner >>
          s.pool >> s.group) {
-    Call call{backward ? Op::kBackward : Op::kForward, s, Type::kF32, Activation::kNone, 0, 0, 0};
+    Call call{backward ? Op::kBackward : Op::kForward, s, Type::kF32, Activation::kNone, 0, 0};
     std::vector<float> gradient(s.channels);
     if (backward) call.dscale = call.dbias = gradient.data(), call.grad_span = s.samples;
     const cpu::Workers workers(threads, nullptr);

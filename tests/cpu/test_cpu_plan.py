@@ -9,6 +9,8 @@ import pytest
 from benchmarks import cases
 from benchmarks.contenders import GROUPS
 
+pytestmark = pytest.mark.jax_independent
+
 ROOT = pathlib.Path(__file__).parents[2]
 ALL = [*cases.CASES["cpu"], *cases.ODD_CASES, *cases.ROW_CASES["cpu"], *cases.ODD_ROW_CASES]
 LARGE = [case for case in ALL if 4 * case.size > 4e6]

@@ -10,6 +10,8 @@ import pytest
 from backends import BACKENDS
 from kernel_cases import ACTIVATIONS, Case, call, check
 
+pytestmark = pytest.mark.jax_independent
+
 each_activation = pytest.mark.parametrize("name", ACTIVATIONS[1:])
 KINKS = np.array([-3.0, 0.0, 3.0, 6.0])
 

@@ -12,7 +12,7 @@ from emulator import TIERS, Settings, pretending
 from kernel_cases import Case, check
 from trial import Trial
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 SOURCES = emulator.ROOT / "xla_ffi/cuda"
 # Between them, these reach every line below.

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from machine_code import COPY, STORE, Kernel, has, kernels, loads_in_flight
 
+pytestmark = pytest.mark.jax_independent
+
 # What an H100 issues while it moves a byte: 132 SMs of 128 lanes at 1.755 GHz, against 3.35 TB/s.
 INSTRUCTIONS_PER_BYTE = 9
 # The rest is for a block's setup and reductions, and for cycles in which no warp is ready.

@@ -15,6 +15,8 @@ from trial import Trial
 
 from jaxnorm._kernels import loader
 
+pytestmark = pytest.mark.jax_independent
+
 _cuda = pytest.importorskip("jaxnorm._cuda", reason="jaxnorm was built without its CUDA kernels")
 needs_gpu = pytest.mark.skipif(not loader.cuda_devices(), reason="there is no GPU")
 

@@ -7,7 +7,7 @@ from emulator import TIERS, Settings, pretending
 from kernel_cases import Case, call, check, draw, run
 from oracle import assert_within
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 
 @pytest.fixture(params=TIERS)

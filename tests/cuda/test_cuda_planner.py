@@ -15,7 +15,7 @@ from emulator import OPS, TIERS, Settings, pretending
 from kernel_cases import STATISTICS, Case, call, draw, expected
 from oracle import assert_within
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 KB = 1024
 # SM counts from NVIDIA's data sheets; shared memory from the CUDA programming guide.

@@ -11,7 +11,7 @@ from backends import TestBackend
 from emulator import T4, Settings, pretending
 from trial import Trial
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 PLANNED = TestBackend("emulator")
 
 

@@ -12,7 +12,7 @@ from emulator import T4, TIERS, Settings, pretending
 from kernel_cases import Case, call, check, draw, expected, random_case, run
 from oracle import assert_within
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 SMALL = Case((2, 24, 16, 1), group=4, activation="relu")
 # A slab of over 48 KB that no narrower tile can cut, since it is all one statistic.

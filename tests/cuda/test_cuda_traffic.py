@@ -9,7 +9,7 @@ import pytest
 from emulator import Settings, pretending
 from kernel_cases import Case, draw, run
 
-pytestmark = emulator.required
+pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 # Real layers with fewer samples, on a device with fewer SMs: the planner cuts the same tiles.
 LAYERS = {

@@ -71,8 +71,9 @@ def test_values_state_and_gradients(name, training):
     kind, _, call, kernels = LAYERS[name]
     ours, theirs = (step(built(name, package), training, **call) for package in PACKAGES)
     assert_same(ours(X), theirs(X))
-    expected = ["jaxnorm_forward", "jaxnorm_backward"] * (kernels and (training or kind != BATCH))
-    assert targets(ours.lower(X).as_text()) == expected
+    is_frozen = kind == BATCH and not training
+    ops = ["apply", "backward_reduce", "backward_apply"] if is_frozen else ["forward", "backward"]
+    assert targets(ours.lower(X).as_text()) == [f"jaxnorm_{op}" for op in ops] * kernels
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "float16"])

@@ -10,6 +10,8 @@ import pytest
 from backends import only
 from trial import Trial
 
+pytestmark = [pytest.mark.jax_independent, pytest.mark.numerics]
+
 TYPES = ["float32", "bfloat16", "float16", "float64"]
 ACTIVATIONS = [None, "relu", "silu", "leaky_relu"]
 
@@ -174,7 +176,12 @@ TRIALS = [
 ]
 
 
-@pytest.mark.parametrize("trial", TRIALS, ids=str)
+def marked(trial):
+    """The half types have most of the code that depends on the processor or on JAX."""
+    return pytest.param(trial, marks=[pytest.mark.essential] * (trial.dtype == "float16"))
+
+
+@pytest.mark.parametrize("trial", list(map(marked, TRIALS)), ids=str)
 def test_matches_the_oracle(backend, trial):
     trial.check(backend)
 

@@ -9,6 +9,8 @@ from trial import Trial
 
 import jaxnorm
 
+pytestmark = pytest.mark.numerics
+
 NORMS = {
     "batch": lambda x, *args, **options: jaxnorm.batch_norm(x, *args, **options)[0],
     "group": lambda x, *args, **options: jaxnorm.group_norm(x, *args, num_groups=1, **options),

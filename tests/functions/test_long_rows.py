@@ -10,6 +10,8 @@ import pytest
 from backends import TestBackend, parameters
 from trial import Trial
 
+pytestmark = pytest.mark.jax_independent
+
 each_norm = pytest.mark.parametrize("norm", ["layer", "rms"])
 # A forced tier would give each narrow row a cluster, which takes minutes.
 UNFORCED = parameters(lambda each: each.variant not in emulator.TIERS)

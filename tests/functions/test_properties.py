@@ -5,15 +5,20 @@ import math
 import os
 
 import jax
+import pytest
+from backends import BACKENDS
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from trial import Trial
 
 from jaxnorm._core.activations import ACTIVATIONS
 
+pytestmark = pytest.mark.jax_independent
+
 TYPES = ["float32", "bfloat16", "float16", "float64"]
 # Around the widths of vectors, warps, bands and runs.
 SIZES = st.integers(1, 20) | st.sampled_from([24, 31, 32, 33, 48, 64, 65, 127, 129, 256, 520, 1031])
+KINDS = dict.fromkeys(backend.kind for backend in BACKENDS)
 MAX_ELEMENTS = 150_000
 
 
@@ -68,7 +73,10 @@ _done = itertools.count(1)
     suppress_health_check=list(HealthCheck),
 )
 @given(trial=trials())
-def test_any_call_matches_the_oracle(backend, trial):
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=getattr(pytest.mark, k)) for k in KINDS])
+def test_any_call_matches_the_oracle(kind, trial):
     if next(_done) % 200 == 0:
         jax.clear_caches()
-    trial.check(backend)
+    for backend in (each for each in BACKENDS if each.kind == kind):  # which share one program
+        with backend.active():
+            trial.check(backend)

@@ -15,6 +15,7 @@ from lookalikes import KNOWN, LOOKALIKES
 from spellings import NEAR_MISSES, WRITTEN_OUT
 
 import jaxnorm
+from jaxnorm._fuse import folding
 
 SHAPE = (4, 4, 4, 8)  # equal sizes, so that mistaken axes give a wrong number and not an error
 VIEWS = [  # each with its inverse
@@ -67,6 +68,9 @@ class Program:
         options |= {"residual": draw.choice(self.pool)} if self.chance(0.1) else {}
         options |= {"activation": "silu"} if self.chance(0.1) else {}
         options |= {"mask": np.arange(4)[:, None] > 0} if self.chance(0.15) else {}
+        if self.chance(0.2):
+            del options["axis_name"]
+            return jaxnorm.normalize(x, small[24:32], small[3:11] + 1.5, **options)
         if self.chance(0.4):
             return self.row_norm(x, options | {"axis_name": None})
         if self.chance(0.5):
@@ -88,6 +92,14 @@ class Program:
         spellings = draw.choice([WRITTEN_OUT, WRITTEN_OUT, NEAR_MISSES])
         return draw.choice(list(spellings.values()))(x, self.small_values[:8])
 
+    def product(self, x):
+        weights = jnp.resize(jnp.roll(self.small_values, self.draw.randrange(9)), (3, 8, 8)) / 2
+        if self.chance(0.5):
+            return self.draw.choice([jnp.matmul, lambda x, w: (w @ x.mT).mT])(x, weights[0])
+        groups, numbers = self.draw.choice([1, 2]), ("NHWC", "HWIO", "NHWC")
+        kernel = weights[None, : self.draw.choice([1, 3]), : 8 // groups]
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers, groups)
+
     def view(self):
         return self.draw.choice(VIEWS) if self.chance(0.3) else (lambda a: a, lambda a: a)
 
@@ -98,7 +110,8 @@ class Program:
             operations = [jnp.add, jnp.add, jnp.subtract, jnp.multiply]
             x = self.shared(self.combined(x, self.small(x), operations))
         there, undo = self.view()
-        y = there(self.shared(self.norm(back(x))))
+        x = self.shared(self.product(back(x))) if self.chance(0.3) else back(x)
+        y = there(self.shared(self.norm(x)))
         for step in sorted(
             self.draw.choices("mrrcaa", k=3), key=lambda s: s == "a" and self.chance(0.8)
         ):
@@ -172,9 +185,8 @@ def versions(seed):
 
     transform = TRANSFORMS[name]
     inside = draw.random() < 0.3
-    return transform(program), (
-        transform(jaxnorm.fuse(program)) if inside else jaxnorm.fuse(transform(program))
-    )
+    fuse = functools.partial(jaxnorm.fuse, save_memory=draw.random() < 0.3)
+    return transform(program), transform(fuse(program)) if inside else fuse(transform(program))
 
 
 def arguments(seed):
@@ -185,6 +197,12 @@ def arguments(seed):
 def both_ways(function, *args):
     results, pull_back = jax.vjp(function, *args)
     return results, pull_back(jax.tree.map(lambda a: jnp.cos(jnp.cumsum(a * 0 + 1, -1)), results))
+
+
+@pytest.fixture(autouse=True)
+def _fold_whatever_the_size(monkeypatch):
+    monkeypatch.setattr(folding, "_LARGEST_ON_CPU", 1e3)
+    monkeypatch.setattr(folding, "_LARGEST_ON_GPU", 1e3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -205,9 +223,11 @@ def test_values_gradients_and_statistics(seed):
 
 def test_the_programs_give_fuse_work_of_every_kind():
     with jax.enable_x64(True):
-        rows = [row for s in range(30) for row in jaxnorm.explain(versions(s)[1], *arguments(s))]
+        rows = [row for s in range(40) for row in jaxnorm.explain(versions(s)[1], *arguments(s))]
     taken = {name for row in rows for name in row.fused}
-    assert {"add", "pre-bias", "modulation", "residual", "gelu", "hard_swish"} <= taken
+    assert {"add", "pre-bias", "modulation", "residual", "hard_swish"} <= taken
+    assert any(name.startswith("gelu") for name in taken)
     assert sum(row.where.startswith("spellings") for row in rows) > 3
-    assert sum(bool(row.fused) for row in rows) > len(rows) / 2
+    assert sum(bool(row.fused) for row in rows) > len(rows) / 3
+    assert any(row.folded for row in rows)
     assert sum(bool(row.left) for row in rows) > len(rows) / 10

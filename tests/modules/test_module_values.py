@@ -197,11 +197,18 @@ def test_training_runs_on_the_kernels(flavour, kind, monkeypatch):
 
 
 @each_flavour
-def test_evaluation_is_plain_jax_unless_asked(flavour, monkeypatch):
+def test_running_statistics_take_the_kernels_only_under_a_gradient(flavour, monkeypatch):
     monkeypatch.delenv("JAXNORM_IMPLEMENTATION", raising=False)
-    assert not targets(Layer(flavour, "BatchNorm", X), use_running_average=True)
-    native = Layer(flavour, "BatchNorm", X, implementation="native")
-    assert "jaxnorm_apply" in targets(native, use_running_average=True)
+
+    def forward(**options):
+        layer = Layer(flavour, "BatchNorm", X, **options)
+        apply = jax.jit(
+            lambda x: layer.apply(layer.params, layer.state, x, use_running_average=True)
+        )
+        return apply.lower(X).as_text()
+
+    assert "@jaxnorm" not in forward() and "@jaxnorm_apply" in forward(implementation="native")
+    assert "jaxnorm_apply" in targets(Layer(flavour, "BatchNorm", X), use_running_average=True)
 
 
 @each_flavour

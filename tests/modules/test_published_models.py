@@ -1,7 +1,10 @@
 """`fuse` on models that others wrote."""
 
+import functools
 import importlib.util
+import operator
 
+import folded
 import jax
 import numpy as np
 import pytest
@@ -68,3 +71,27 @@ def test_language_models(make, norms):
     assert all("add" in row.fused for row in report[1:])
     ours, theirs = (run(f, *args)[:2] for f in (jaxnorm.fuse(model.forward), model.forward))
     assert max(map(distance, ours, theirs)) < 2e-5
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_folding_on_pretrained_weights_and_their_own_activations(small_gpu, frozen):
+    model = pytest.importorskip("transformers").FlaxResNetModel.from_pretrained(
+        "microsoft/resnet-50"
+    )
+    image = np.float32(pytest.importorskip("skimage.data").astronaut()[::2, ::2] / 64 - 2)
+    variables, x = model.params, np.stack([image, image[::-1, ::-1]])
+    options = {"capture_intermediates": True, "mutable": "intermediates"}
+    seen = jax.jit(functools.partial(model.module.apply, **options))(variables, x)[1]
+    for stage in "012":
+        block = functools.partial(descend, path=f"encoder/stages/{stage}/layers/1/layer")
+        u = block(seen["intermediates"])["1"]["__call__"][0]
+        last = block(variables["params"])["2"]
+        product, norm = last["convolution"], last["normalization"]
+        layer = folded.Layer(features=4 * u.shape[-1], frozen=frozen, activation="relu")
+        own = folded.variables_for(layer, u) | {"params": {"product": product, "norm": norm}}
+        assert folded.row(layer, own, u).folded
+        folded.assert_as_exact_as_flax(layer, own, u, normal((*u.shape[:-1], layer.features)) + 0.3)
+
+
+def descend(tree, path):
+    return functools.reduce(operator.getitem, path.split("/"), tree)

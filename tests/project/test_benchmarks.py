@@ -12,6 +12,8 @@ from jax.profiler import ProfileData
 
 from benchmarks import agreement, cases, contenders, device_time, report
 
+pytestmark = pytest.mark.jax_independent
+
 SMALL = cases.Case("UNet", "group", (2, 4, 4, 64), "silu", residual=True)
 
 

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.jax_independent
+
 ROOT = pathlib.Path(__file__).parents[2]
 KNOWN = {
     "11.8": "70 75 80 86 89 90",
@@ -138,7 +140,7 @@ def test_make_takes_the_version_that_is_asked_for(machine: Machine) -> None:
 
 @pytest.mark.parametrize(
     ("probe", "runs"),
-    [(0, [":auto"]), (1, [":auto tests/functions/test_conformance.py -k xla", "cpu:auto"])],
+    [(0, [":auto"]), (1, [":auto tests/functions/test_conformance.py -m xla", "cpu:auto"])],
 )
 def test_the_suite_leaves_a_gpu_that_cannot_run_the_kernels(
     machine: Machine, probe: int, runs: list[str]
@@ -259,7 +261,7 @@ def test_every_gpu_stage_runs_though_some_fail(machine: Machine) -> None:
     script = "'-m jaxnorm') echo 'cuda kernels: MISMATCH';; *tiers.json*) exit 1;;"
     status, found = verdicts(machine, script, "gpu-check")
     assert status != 0
-    assert len(found) == 10
+    assert len(found) == 11
     failed = {stage: verdict for stage, verdict in found.items() if verdict != "passed"}
     assert failed == dict.fromkeys(["gpu-build", "gpu-bench-tiers", "gpu-sanitize"], "FAILED")
 

@@ -54,7 +54,9 @@ def test_a_server_with_no_jaxnorm_runs_only_the_plain_export():
 @pytest.mark.parametrize("name", jaxnorm.__all__)
 def test_public_names_are_documented(name):
     assert getattr(jaxnorm, name).__doc__
-    assert any(name in page.read_text() for page in PAGES)
+    # As code, in a page of the reference.
+    code = rf"`(jaxnorm\.)?{name}(`|\()"
+    assert any(re.search(code, page.read_text()) for page in PAGES[1:])
 
 
 def test_the_version_is_the_installed_one():

@@ -30,5 +30,10 @@ def test_imports_point_one_way():
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jaxnorm"
         for alias in node.names
     }
-    assert ("_norm", "_fold", "_kernels") in imports
+    assert ("_norm", "_kernels") in imports
     assert not {(user, used) for user, used in imports if height(used) > height(user)}
+
+
+def test_only_public_modules_are_at_the_top():
+    names = {path.stem for path in pathlib.Path(jaxnorm.__file__).parent.glob("*.py")}
+    assert names == {"__init__", "__main__", "linen", "nnx", "equinox", "keras"}

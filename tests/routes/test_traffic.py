@@ -13,8 +13,9 @@ import jaxnorm
 from benchmarks.traffic import targets
 from benchmarks.traffic.cards import CARDS
 from benchmarks.traffic.count import count
-from benchmarks.traffic.networks import NETWORKS
 from benchmarks.traffic.steps import Setting
+from jaxnorm._core.options import Card
+from jaxnorm._kernels.gpu.route import convolution_axis
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin, but no GPU"
@@ -58,21 +59,34 @@ def test_the_counts_of_programs_whose_traffic_is_known():
     assert 2 * size < on_chip.bytes < 2.05 * size
 
 
-# docs/gpu.md says why. These may not grow.
-KNOWN_MISSES = {
-    "mobile blocks, H100, half, 1, xla: bytes": 1.17,
-    "U-Net, H100, half, 1, xla: bytes": 1.33,
-    "diffusion blocks, A100, half, 8, xla: bytes": 1.20,
-    "DiT, H100, half, 1, fuse: bytes": 0.87,
-    "MLP, H100, half, 1, xla: bytes": 1.19,
-}
-IN_FLOAT32 = ["residual blocks", "diffusion blocks", "3-D U-Net", "channels first", "pre-norm"]
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("card", CARDS)
+def test_the_layout_rule_is_xla_s(card, dtype):
+    def convolutions(*operands):
+        pairs = zip(operands[::2], operands[1::2], strict=True)
+        return [jax.lax.conv(x, w, (1,) * (x.ndim - 2), "SAME") for x, w in pairs]
+
+    shapes = [each for n in (1, 2, 3) for each in ((4, 32, *[16] * n), (32, 32, *[3] * n))]
+    name = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}[dtype]
+    text = compiled(convolutions, card, *shapes, dtype=jax.numpy.dtype(name)).as_text()
+    calls = re.findall(r"\{([\d,]+)\}, u8.*custom-call.*dim_labels=\w+->(\w+).*__cudnn", text)
+    assert len(calls) == 3
+    for layout, labels in calls:
+        from_the_end = layout.split(",").index(str(labels.index("f")))
+        rule = convolution_axis(Card(CARDS[card].architecture), dtype, len(labels))
+        assert -1 - from_the_end == rule
+
+
+# One for each kind of norm, route and mode. `make traffic` counts them all.
 SETTINGS = [
-    *(Setting(network, "H100", "half") for network in NETWORKS),
-    *(Setting(network, "A100", "float32") for network in IN_FLOAT32),
-    Setting("residual blocks", "T4", "half"),
-    Setting("diffusion blocks", "T4", "float32"),
-    Setting("diffusion blocks", "A100", "half", "8"),
+    Setting("bottlenecks", "H100", "half"),
+    Setting("bottlenecks", "H100", "half", "frozen"),
+    Setting("bottlenecks", "A100", "half", "inference"),
+    Setting("residual blocks", "A100", "float32"),
+    Setting("1-D blocks", "A100", "half"),
+    Setting("diffusion blocks", "H100", "half"),
+    Setting("MLP", "T4", "half", "frozen"),
+    Setting("pre-norm", "H100", "half"),
 ]
 
 
@@ -80,14 +94,8 @@ SETTINGS = [
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 def test_targets(setting):
     flax = setting.traffic("flax")
-    misses = [
-        miss
-        for contender in CONTENDERS.keys() - {"flax", "by hand"}  # fuse gives the same calls
-        for miss in targets.misses(setting, contender, setting.traffic(contender), flax)
-    ]
-    for miss in misses:
-        what, ratio = re.match(r"(.*) ([\d.]+), target", miss).groups()
-        assert float(ratio) <= KNOWN_MISSES.get(what, 0), miss
+    for contender in ["fuse", *["save_memory"] * (setting.network == "diffusion blocks")]:
+        assert not targets.misses(setting, contender, setting.traffic(contender), flax)
     jax.clear_caches()
 
 
