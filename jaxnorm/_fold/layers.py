@@ -82,7 +82,14 @@ def _affine(
 ) -> jax.Array:
     """`wide_u`, if given, is u before it was rounded, and takes its gradient without rounding."""
     z = product(u, weights)
-    return z + _along(product.output_axis, offset.astype(z.dtype), z)
+    offset = _along(product.output_axis, offset, z)
+    if z.dtype != jnp.bfloat16 or not product.has_epilogue:
+        return (z.astype(offset.dtype) + offset).astype(z.dtype)
+    # cuDNN takes only a rounded offset, and adds it before it rounds z. Others do the same thus.
+    return lax.platform_dependent(
+        cuda=lambda: z + offset.astype(z.dtype),
+        default=lambda: (z.astype(offset.dtype) + _rounded(offset)).astype(z.dtype),
+    )
 
 
 @functools.partial(_affine.defjvp, symbolic_zeros=True)
@@ -149,8 +156,6 @@ def prefers_to_be_apart(options: Options, arrays: Arrays) -> bool:
 def apart(options: Options, arrays: Arrays) -> jax.Array:
     """Gives y, by the norm alone and then its residual and activation."""
     z = primitive.bind("apply", options.replace(activation=None), arrays.without("residual")).y
-    if arrays.residual is None and z.dtype == jnp.bfloat16:  # where XLA would take two passes back
-        return _activated(options.activation, z)
     z = _plus(z, arrays.residual)
     return options.activation.value(z) if options.activation else z
 
@@ -162,7 +167,7 @@ def _folded(
     center = -_plus(-arrays.mean, arrays.pre_bias)
     offset = _plus(-center * gain, arrays.bias)
     scaled = weights * _along(product.weight_axis, gain, weights)
-    if u.dtype == jnp.bfloat16:
+    if u.dtype == jnp.bfloat16 and product.has_epilogue:
         # An offset is large where the product is near a large center. There the gain can make up
         # for the offset's rounding.
         share = center / (center * center + arrays.var + options.epsilon)
