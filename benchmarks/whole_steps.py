@@ -58,7 +58,8 @@ def main() -> None:
     device = jax.devices()[0]
     card = "T4" if float(getattr(device, "compute_capability", 9)) < 8 else "H100"  # the half type
     print(
-        f"{device.device_kind}, JAX {jax.__version__}. Flax's are in ms, s and MB; the others are multiples.\n"
+        f"{device.device_kind}, JAX {jax.__version__}. "
+        "Flax's are in ms, s and MB; the others are multiples.\n"
     )
     print("| Network | Mode | Contender | Step | Trace and compile | Temporary memory |")
     print("| --- " * 6 + "|")

@@ -23,5 +23,7 @@ execute_process(
 
 add_library(jaxnorm_common STATIC "${JAXNORM_ROOT}/xla_ffi/decode.cc")
 target_include_directories(jaxnorm_common PUBLIC "${JAXNORM_ROOT}")
-target_include_directories(jaxnorm_common SYSTEM PUBLIC "${jaxlib_dir}/include")
+# Not for the CUDA kernels, which a compiler cache can then share between Python environments.
+target_include_directories(jaxnorm_common SYSTEM PUBLIC
+                           "$<$<COMPILE_LANGUAGE:CXX>:${jaxlib_dir}/include>")
 target_compile_options(jaxnorm_common PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")

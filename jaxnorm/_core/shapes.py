@@ -30,7 +30,7 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def packed_shape(shape: Shape) -> Shape:
-    """With a bit for each element. The bytes run along the last axis, or on from it if they must."""
+    """With a bit for each element. Bytes run along the last axis, or on from it if they must."""
     if shape[-1] % 8 == 0 or len(shape) == 1:
         return resized(shape, -1, shape[-1] // 8)
     return *packed_shape((*shape[:-2], shape[-2] * shape[-1])), 1

@@ -1,4 +1,4 @@
-"""`activation(norm(product(u, w)) + residual)` as `activation(product(u, w * gain) + offset + ...)`.
+"""Computes `norm(product(u, w))` as `product(u, w * gain) + offset`.
 
 XLA makes the offset, the residual and ReLU the product's epilogue, so the array between the product
 and the norm never exists. `weights` are those before any rounding to u's type. The norm's small
@@ -204,6 +204,7 @@ def _given(product: Product, options: Options, choice: Choice, *operands: Any) -
 def _(product: Product, options: Options, choice: Choice, primals: Any, tangents: Any) -> Any:
     trains_gain = primitives.without_zeros(tangents[2]).only("scale", "var")
     is_exact = has_exact_gradient(product, primals[0].dtype) or not trains_gain
+    structure: Any
     leaves, structure = jax.tree.flatten(primals)
 
     def layer(*leaves: jax.Array) -> Any:

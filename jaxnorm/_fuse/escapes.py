@@ -81,7 +81,7 @@ def _global_names(code: types.CodeType) -> set[str]:
 
 def _parts(value: Any) -> Iterator[Any]:
     """The holders that an object consists of, and the other objects that it leads to."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, functools.partial):
         yield value.func, value.args, value.keywords
     elif kind is types.MethodType:

@@ -49,8 +49,10 @@ class Row:
     recomputed: bool = False
 
 
-def _runs_on(row: Row) -> str | None:
-    return "kernels" if row.kernels else row.reason if row.folded else f"plain JAX: {row.reason}"
+def _runs_on(row: Row) -> str:
+    return (
+        "kernels" if row.kernels else str(row.reason) if row.folded else f"plain JAX: {row.reason}"
+    )
 
 
 class Report(Sequence[Row]):

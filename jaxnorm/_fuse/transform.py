@@ -44,7 +44,7 @@ def checked_callable(fn: Any) -> None:
 
 
 def is_for_gpu(arrays: Iterable[Any]) -> bool | None:
-    """Whether a program of these arrays will run on a GPU. None if it may yet be lowered for one."""
+    """Whether a program of these arrays runs on a GPU. None if it may yet be lowered for one."""
     if (override := loader.override.value) and override.card:
         return True
     if platform := next(filter(None, map(internals.platform_of, arrays)), None):
@@ -65,21 +65,26 @@ def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
     goal = Goal(config.requested(None), bool(on_gpu), save_memory)
     with notes.fusing():
         likely = for_gpu = rewritten(program, goal)
-        # `jax.export` and ahead-of-time compilers name their platform only after the trace.
-        if on_gpu is None and notes.collecting.value is None and not program.effects:
+        # `jax.export` and ahead-of-time compilers name their platform only after the trace. Keeping
+        # both programs doubles the tracing, so that is only for the folds that no CPU takes.
+        is_open = on_gpu is None and notes.collecting.value is None and not program.effects
+        if is_open and _foldable_in_training(likely.jaxpr):
             for_gpu = rewritten(program, goal._replace(on_gpu=True))
     with jax.named_scope(_SCOPE):
-        if _choices(for_gpu.jaxpr) == _choices(likely.jaxpr):
+        if _foldable_in_training(for_gpu.jaxpr) == _foldable_in_training(likely.jaxpr):
             return _evaluated(likely)
         return lax.platform_dependent(
             cuda=lambda: _evaluated(for_gpu), default=lambda: _evaluated(likely)
         )
 
 
-def _choices(jaxpr: core.Jaxpr) -> list[tuple[Any, ...]]:
-    """All in which two rewritings of one program can differ."""
+def _foldable_in_training(jaxpr: core.Jaxpr) -> int:
+    """How many norms take the statistics of a bfloat16 array."""
     eqns = (each for eqn in jaxpr.eqns for each in internals.all_equations(eqn))
-    return [(internals.kind(eqn), eqn.params.get("options")) for eqn in eqns]
+    norms = (eqn for eqn in eqns if internals.kind(eqn) is internals.Kind.NORM)
+    return sum(
+        n.params["op"] == "forward" and n.invars[0].aval.dtype == jnp.bfloat16 for n in norms
+    )  # type: ignore[attr-defined]
 
 
 def fuse(

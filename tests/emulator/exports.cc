@@ -50,7 +50,7 @@ class DeviceMemory {
     auto* buffer = static_cast<XLA_FFI_Buffer*>(array);
     const ffi::AnyBuffer view(buffer);
     const size_t bytes = view.size_bytes();
-    if (settings.edge_blocks == 0) {  // else the arrays are huge, and mostly never touched
+    if (settings.edge_blocks == 0) {         // else the arrays are huge, and mostly never touched
       for (const Moved& earlier : moved_) {  // a result that takes an operand's place
         if (!is_result || earlier.home != buffer->data || bytes == 0) continue;
         void* const place = earlier.buffer->data;

@@ -89,7 +89,7 @@ def row(layer, variables, u):
 
 
 def assert_as_exact_as_flax(layer, variables, u, dy, **options):
-    """Each result's error is at most twice Flax's, or below what the type's last digit would make."""
+    """Each result's error is at most twice Flax's, or an eighth of its type's last digit."""
     u, dy = (np.asarray(array).astype(jnp.dtype(layer.dtype)) for array in (u, dy))
     if layer.frozen:
         own = exact(layer.clone(frozen=False), variables, u, dy)

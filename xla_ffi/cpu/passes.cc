@@ -20,7 +20,7 @@ template <typename Walk, typename X, Activation kActivation>
 Passes<Arithmetic<X>> ByOptions(const Call& call) {
   using Fixed = FixedFormula<kActivation, Arithmetic<X>>;
   using General = std::conditional_t<
-      !kSpecializes<X>, SharedFormula<Arithmetic<X>, Activation::kNone>,
+      kHasOneCopy, SharedFormula<Arithmetic<X>, Activation::kNone>,
       std::conditional_t<(kActivation < kFirstShared), Fixed, SharedFormula<Arithmetic<X>>>>;
   [[maybe_unused]] const Options options = OptionsOf(call);
   // In half precision these two wait for arithmetic, and models have them with channels last.

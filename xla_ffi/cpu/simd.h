@@ -30,15 +30,15 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
-// Whether usual calls on data of type X get passes of their own. Each copy adds to the build time,
-// and nobody trains in float64 or on an x86 processor without AVX2.
-template <typename X>
-constexpr bool kSpecializes =
+// Each copy of the passes adds to the build time. So an x86 processor without AVX2 gets one for all
+// calls, and float64 one for each activation. The usual calls of the other types get their own.
 #if defined(__x86_64__) && !defined(__AVX2__)
-    false;
+constexpr bool kHasOneCopy = true;
 #else
-    sizeof(X) < 8;
+constexpr bool kHasOneCopy = false;
 #endif
+template <typename X>
+constexpr bool kSpecializes = !kHasOneCopy && sizeof(X) < 8;
 
 struct BFloat16 {
   uint16_t bits;

@@ -117,7 +117,7 @@ def _can_add(neighbours: Neighbours, options: Options, arrays: Arrays) -> bool:
 
 
 def as_matrices(shape: Shape, source: int, target: int) -> tuple[int, int, int]:
-    """The count, rows and columns of the matrices that moving an axis to or from the end transposes."""
+    """Moving an axis to or from the end transposes matrices: how many, their rows and columns."""
     first = min(source, target)
     split = first + 1 if source < target else -1
     return math.prod(shape[:first]), math.prod(shape[first:split]), math.prod(shape[split:])
