@@ -260,6 +260,12 @@ def inline_early() -> Any:
     return getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
+def transposable_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it under `jax.checkpoint`, in the form that a JVP rule may use. The newer has none."""
+    with jax.config._value_holders["jax_remat3"](False):
+        return jax.checkpoint(function)(*arguments)
+
+
 def runs_on_host(ctx: Any) -> bool:
     """Whether the equation that is being lowered is under `compute_on("device_host")`."""
     return "device_host" in repr(ctx.jaxpr_eqn_ctx)

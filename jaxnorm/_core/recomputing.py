@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxnorm._core.internals import transposable_checkpoint
+
 
 @jax.tree_util.register_pytree_node_class
 class Recipe:
@@ -33,4 +35,4 @@ def with_recomputed(
     """`function(array, *others)` in a JVP rule. With a recipe, its transpose keeps no `array`."""
     if recipe is None:
         return function(array, *others)
-    return jax.checkpoint(lambda recipe, *rest: function(recipe(), *rest))(recipe, *others)
+    return transposable_checkpoint(lambda recipe, *rest: function(recipe(), *rest), recipe, *others)

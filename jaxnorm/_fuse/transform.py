@@ -82,9 +82,8 @@ def _foldable_in_training(jaxpr: core.Jaxpr) -> int:
     """How many norms take the statistics of a bfloat16 array."""
     eqns = (each for eqn in jaxpr.eqns for each in internals.all_equations(eqn))
     norms = (eqn for eqn in eqns if internals.kind(eqn) is internals.Kind.NORM)
-    return sum(
-        n.params["op"] == "forward" and n.invars[0].aval.dtype == jnp.bfloat16 for n in norms
-    )  # type: ignore[attr-defined]
+    inputs: list[Any] = [norm.invars[0].aval for norm in norms if norm.params["op"] == "forward"]
+    return sum(each.dtype == jnp.bfloat16 for each in inputs)
 
 
 def fuse(

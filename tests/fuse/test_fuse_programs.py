@@ -223,7 +223,7 @@ def test_values_gradients_and_statistics(seed):
 
 def test_the_programs_give_fuse_work_of_every_kind():
     with jax.enable_x64(True):
-        rows = [row for s in range(40) for row in jaxnorm.explain(versions(s)[1], *arguments(s))]
+        rows = [row for s in range(90) for row in jaxnorm.explain(versions(s)[1], *arguments(s))]
     taken = {name for row in rows for name in row.fused}
     assert {"add", "pre-bias", "modulation", "residual", "hard_swish"} <= taken
     assert any(name.startswith("gelu") for name in taken)
