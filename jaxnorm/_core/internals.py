@@ -262,7 +262,8 @@ def inline_early() -> Any:
 
 def transposable_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it under `jax.checkpoint`, in the form that a JVP rule may use. The newer has none."""
-    with jax.config._value_holders["jax_remat3"](False):
+    setting: Any = jax.config._value_holders["jax_remat3"]
+    with setting(False):
         return jax.checkpoint(function)(*arguments)
 
 
