@@ -32,6 +32,7 @@ class Card(NamedTuple):
     """What the choice of a route depends on in a GPU."""
 
     architecture: int  # 90 for compute capability 9.0
+    compiler: tuple[int, ...] = (0, 10)  # the version of JAX, whose XLA it is
 
 
 @dataclasses.dataclass(frozen=True)

@@ -155,8 +155,8 @@ def _card(ctx: Any) -> Card:
     """The GPU that the program is for. An exported one is laid out for an H100."""
     client = ctx.module_context.backend
     if client is None or client.platform not in ("gpu", "cuda"):
-        return Card(90)
-    return Card(round(10 * float(client.devices()[0].compute_capability)))
+        return Card(90, jax.__version_info__)
+    return Card(round(10 * float(client.devices()[0].compute_capability)), jax.__version_info__)
 
 
 # Jitted, so that equal layers are traced and lowered once.

@@ -148,6 +148,15 @@ TABLE = {
         call("forward", "addend", rows=True),
         Route("all", -1, xla_adds=True),
     ),
+    **{
+        f"an add after a product, {card}": (
+            card,
+            Neighbours(term_is_product=True),
+            call("forward", "addend", rows=True),
+            Route("all", -1, xla_adds=by_xla),
+        )
+        for card, by_xla in [(T4, True), (H100, False), (Card(90, (0, 12, 1)), True)]
+    },
     "post-norm": (
         A100,
         Neighbours(**STORED_SUM),

@@ -104,24 +104,33 @@ def test_a_row_norm_with_no_parameters_leaves_xla_what_it_can_fuse(trial, maker,
     assert sorted(found) == sorted(kernels)
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_xla_adds_a_term_that_it_computes_anyway(gated):
+@pytest.mark.parametrize(
+    ("term", "architecture", "adds"),
+    [
+        (lambda a: a, 90, 0),
+        (lambda a: a * 1, 90, 1),
+        (lambda a: a + jnp.zeros(16, a.dtype), 90, 2),  # the bias is one
+        (lambda a: a @ jnp.eye(16, dtype=a.dtype), 90, 0),
+        (lambda a: a @ jnp.eye(16, dtype=a.dtype), 75, 1),
+    ],
+    ids=["stored", "gated", "biased", "product", "product on a T4"],
+)
+def test_xla_adds_a_term_that_it_computes_anyway(term, architecture, adds):
     trial = Trial("layer", SHAPE, add=True, dtype="bfloat16")
     operands, dy, norm = trial.problem()
 
     def function(operands, dy):
-        addend = operands["addend"] * 1 if gated else operands["addend"]
-        return trial.both_ways(operands | {"addend": addend}, dy)
+        return trial.both_ways(operands | {"addend": term(operands["addend"])}, dy)
 
-    trial.verify(run(90, function, operands, dy)[0], operands, dy, norm)
-    with as_on_a_gpu():
+    trial.verify(run(architecture, function, operands, dy)[0], operands, dy, norm)
+    with as_on_a_gpu(architecture):
         text = (
             jax.jit(function)
             .lower(*jax.device_put((operands, dy), jax.devices("cpu")[0]))
             .as_text()
         )
     assert len(targets(text)) == 2
-    assert bool(re.search(r"stablehlo.add .*tensor<4x4x6x16xbf16>", text)) == gated
+    assert len(re.findall(r"stablehlo.add .*tensor<4x4x6x16xbf16>", text)) == adds
 
 
 @pytest.mark.parametrize("shape", [SHAPE, (24, 16)])

@@ -14,6 +14,7 @@ from jaxnorm._core.roles import Arrays
 
 _SEARCHED = 64  # operations; a norm is seldom more than a few from its convolution
 _PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
+_BROADCAST = "stablehlo.broadcast_in_dim"
 _ARGUMENT = "argument"  # of the whole program
 _KERNEL = "_on_backend"  # the function of primitive.py that holds a call
 
@@ -28,6 +29,7 @@ class Neighbours(NamedTuple):
     dy_is_sum: bool = False
     dy_terms_are_stored: bool = False
     term_is_gated: bool = False  # x or the addend comes from a pass that could add them too
+    term_is_product: bool = False
 
 
 def _producer(value: Any) -> tuple[str | None, Any]:
@@ -53,8 +55,11 @@ def _is_stored(value: Any) -> bool:
 
 
 def _is_gated(value: Any) -> bool:
-    """As by adaLN's gate, a layer scale or dropout."""
-    return _producer(value)[0] in ("stablehlo.multiply", "stablehlo.select")
+    """As by adaLN's gate, a layer scale, dropout or a dense layer's bias."""
+    name, operation = _producer(value)
+    if name == "stablehlo.add":
+        return any(_producer(each)[0] == _BROADCAST for each in operation.operands)
+    return name in ("stablehlo.multiply", "stablehlo.select")
 
 
 def stored_addends(value: Any) -> tuple[Any, ...]:
@@ -85,7 +90,7 @@ def _layout_source(start: Any, axis: int) -> Neighbours | None:
         if name == "stablehlo.transpose":
             permutation = list(ir.DenseI64ArrayAttr(operation.attributes["permutation"]))
             places = tuple(permutation[place] for place in places)
-        if name not in (None, "stablehlo.reshape", "stablehlo.broadcast_in_dim"):
+        if name not in (None, "stablehlo.reshape", _BROADCAST):
             alike = (o for o in operation.operands if getattr(o.type, "rank", None) == rank)
             queue.extend((operand, places) for operand in alike)
     return None
@@ -97,10 +102,12 @@ def of(values: Arrays, axis: int) -> Neighbours:
     sources = (_layout_source(value, axis) for value in values.only("x", "dy").values())
     source = next(filter(None, sources), Neighbours(dtype=str(x.type.element_type)))
     dy = None if values.dy is None else _producer(values.dy)[0]
+    terms = values.only("x", "addend").values()
     return source._replace(
         dy_is_stored=dy in (*_PRODUCTS, _ARGUMENT),
         dy_is_product=dy in _PRODUCTS,
         dy_is_sum=dy == "stablehlo.add",
         dy_terms_are_stored=values.dy is not None and bool(stored_addends(values.dy)),
-        term_is_gated=any(map(_is_gated, values.only("x", "addend").values())),
+        term_is_gated=any(map(_is_gated, terms)),
+        term_is_product=any(_producer(term)[0] == "stablehlo.dot_general" for term in terms),
     )

@@ -49,10 +49,13 @@ def _for_layer_norm(
         return Route("moments", options.axis)
     # Before sm_80, XLA folds the add of two gradients into a product.
     two_gradients = op == "backward" and neighbours.dy_terms_are_stored and card.architecture >= 80
+    # From JAX 0.12 on, it folds the add before the norm into a product on later cards too.
+    products_add = card.architecture < 80 or card.compiler >= (0, 12)
+    add_is_free = neighbours.term_is_gated or (neighbours.term_is_product and products_add)
     return Route(
         "all",
         options.axis,
-        xla_adds=is_free and arrays.addend is not None and neighbours.term_is_gated,
+        xla_adds=is_free and arrays.addend is not None and add_is_free,
         takes_two_gradients=two_gradients and arrays.x.dtype == arrays.dy.dtype,
     )
 
