@@ -155,7 +155,7 @@ TABLE = {
             call("forward", "addend", rows=True),
             Route("all", -1, xla_adds=by_xla),
         )
-        for card, by_xla in [(T4, True), (H100, False), (Card(90, (0, 12, 1)), True)]
+        for card, by_xla in [(Card(75, (0, 12)), False), (H100, False), (Card(90, (0, 12)), True)]
     },
     "post-norm": (
         A100,

@@ -111,9 +111,9 @@ def test_a_row_norm_with_no_parameters_leaves_xla_what_it_can_fuse(trial, maker,
         (lambda a: a * 1, 90, 1),
         (lambda a: a + jnp.zeros(16, a.dtype), 90, 2),  # the bias is one
         (lambda a: a @ jnp.eye(16, dtype=a.dtype), 90, 0),
-        (lambda a: a @ jnp.eye(16, dtype=a.dtype), 75, 1),
+        (lambda a: a + jnp.zeros(16, a.dtype), 75, 1),
     ],
-    ids=["stored", "gated", "biased", "product", "product on a T4"],
+    ids=["stored", "gated", "biased", "product", "biased on a T4"],
 )
 def test_xla_adds_a_term_that_it_computes_anyway(term, architecture, adds):
     trial = Trial("layer", SHAPE, add=True, dtype="bfloat16")

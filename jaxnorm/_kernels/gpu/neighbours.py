@@ -29,6 +29,7 @@ class Neighbours(NamedTuple):
     dy_is_sum: bool = False
     dy_terms_are_stored: bool = False
     term_is_gated: bool = False  # x or the addend comes from a pass that could add them too
+    term_is_biased: bool = False
     term_is_product: bool = False
 
 
@@ -55,11 +56,14 @@ def _is_stored(value: Any) -> bool:
 
 
 def _is_gated(value: Any) -> bool:
-    """As by adaLN's gate, a layer scale, dropout or a dense layer's bias."""
+    """As by adaLN's gate, a layer scale or dropout."""
+    return _producer(value)[0] in ("stablehlo.multiply", "stablehlo.select")
+
+
+def _is_biased(value: Any) -> bool:
     name, operation = _producer(value)
-    if name == "stablehlo.add":
-        return any(_producer(each)[0] == _BROADCAST for each in operation.operands)
-    return name in ("stablehlo.multiply", "stablehlo.select")
+    operands = operation.operands if name == "stablehlo.add" else ()
+    return any(_producer(each)[0] == _BROADCAST for each in operands)
 
 
 def stored_addends(value: Any) -> tuple[Any, ...]:
@@ -109,5 +113,6 @@ def of(values: Arrays, axis: int) -> Neighbours:
         dy_is_sum=dy == "stablehlo.add",
         dy_terms_are_stored=values.dy is not None and bool(stored_addends(values.dy)),
         term_is_gated=any(map(_is_gated, terms)),
+        term_is_biased=any(map(_is_biased, terms)),
         term_is_product=any(_producer(term)[0] == "stablehlo.dot_general" for term in terms),
     )

@@ -49,9 +49,11 @@ def _for_layer_norm(
         return Route("moments", options.axis)
     # Before sm_80, XLA folds the add of two gradients into a product.
     two_gradients = op == "backward" and neighbours.dy_terms_are_stored and card.architecture >= 80
-    # From JAX 0.12 on, it folds the add before the norm into a product on later cards too.
-    products_add = card.architecture < 80 or card.compiler >= (0, 12)
-    add_is_free = neighbours.term_is_gated or (neighbours.term_is_product and products_add)
+    # From sm_80 on, the add before the norm costs least as a product's epilogue. Before JAX 0.12,
+    # XLA gives one only to a product with a bias.
+    bare = neighbours.term_is_product and card.compiler >= (0, 12)
+    is_epilogue = card.architecture >= 80 and (neighbours.term_is_biased or bare)
+    add_is_free = neighbours.term_is_gated or is_epilogue
     return Route(
         "all",
         options.axis,
