@@ -85,7 +85,7 @@ def test_native_on_an_auto_mesh_names_the_way_round():
         exported(norm, "cpu", on_mesh(AxisType.Auto))
 
 
-@pytest.fixture(params=["version1", "version2"])
+@pytest.fixture(params=["version1", "version2", "version3"])
 def stored(request):
     return DATA / request.param
 
