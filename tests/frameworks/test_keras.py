@@ -20,13 +20,13 @@ PACKAGES = (jaxnorm.keras, keras.layers)
 X = np.random.default_rng(0).normal(1, 2, (4, 6, 3, 8)).astype(np.float32)
 MASK = (np.random.default_rng(1).random(X.shape[:-1]) < 0.7).astype(np.int32)
 BATCH, GROUP, LAYER, RMS = jaxnorm.keras.__all__
-# The class, its options, the call's, and whether training runs the kernels.
+# The class, its options, the call's, and whether a gradient runs the kernels.
 LAYERS = {
     "batch": (BATCH, {"momentum": 0.7}, {}, True),
     "channels first": (BATCH, {"axis": 1, "center": False, "scale": False}, {}, True),
     "masked": (BATCH, {}, {"mask": MASK}, True),
     "masked first": (BATCH, {"axis": 1}, {"mask": MASK}, False),
-    "frozen": (BATCH, {"trainable": False}, {}, False),
+    "frozen": (BATCH, {"trainable": False}, {}, True),
     "renorm": (BATCH, {"renorm": True}, {}, False),
     "group": (GROUP, {"groups": 2}, {}, True),
     "instance": (GROUP, {"groups": -1, "axis": 1, "center": False}, {}, True),
@@ -71,8 +71,9 @@ def test_values_state_and_gradients(name, training):
     kind, _, call, kernels = LAYERS[name]
     ours, theirs = (step(built(name, package), training, **call) for package in PACKAGES)
     assert_same(ours(X), theirs(X))
-    is_frozen = kind == BATCH and not training
-    ops = ["apply", "backward_reduce", "backward_apply"] if is_frozen else ["forward", "backward"]
+    layer, ops = built(name, jaxnorm.keras), ["forward", "backward"]
+    if kind == BATCH and not (training and layer.trainable):
+        ops = ["apply", *["backward_reduce"] * bool(layer.trainable_variables), "backward_apply"]
     assert targets(ours.lower(X).as_text()) == [f"jaxnorm_{op}" for op in ops] * kernels
 
 
