@@ -242,6 +242,7 @@ class Matcher:
         near = [
             eqn
             for eqn in consumers
+            if internals.kind(eqn) is not Kind.NORM
             if internals.kind(eqn) in (*_ELEMENTWISE, *_CALLS) or any(internals.bodies(eqn))
             if any(getattr(var.aval, "size", 0) >= match.end.aval.size for var in eqn.outvars)
         ]

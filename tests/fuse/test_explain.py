@@ -83,3 +83,11 @@ def test_it_prints_as_a_table():
     assert summary.startswith("Norms: 2. On the kernels: 2.")
     assert report._repr_html_().count("<tr>") == 3
     assert str(explain(jnp.sin, X)).startswith("Norms: 0.")
+
+
+def test_a_norm_that_is_another_s_residual_has_left_nothing():
+    def block(x):
+        return jax.nn.relu(jaxnorm.batch_norm(x)[0] + jaxnorm.batch_norm(2 * x)[0])
+
+    report = jaxnorm.explain(jaxnorm.fuse(block), X)
+    assert [(row.fused, row.left) for row in report] == [((), None), (("residual", "relu"), None)]

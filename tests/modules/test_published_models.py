@@ -40,7 +40,7 @@ def test_resnet_50():
         report = jaxnorm.explain(jaxnorm.fuse(model.forward), *args)
         results = [run(f, *args) for f in (jaxnorm.fuse(model.forward), model.forward)]
     assert len(report) == 53
-    assert all(row.kernels and not row.left for row in report)
+    assert {(row.reason, row.left) for row in report} == {(None, None)}
     assert sum(row.fused == ("residual", "relu") for row in report) == 16
     assert sum(row.fused == ("relu",) for row in report) == 33  # the other four are shortcuts
     for ours, theirs in zip(*results, strict=True):
@@ -51,7 +51,7 @@ def test_conditional_unet():
     model = published.unet(widths=(32, 64))
     args = model.params, model.state, normal((2, 4, 8, 8))
     report = jaxnorm.explain(jaxnorm.fuse(model.forward), *args)
-    assert all(row.kernels and not row.left for row in report)
+    assert {(row.reason, row.left) for row in report} == {(None, None)}
     # Before attention a norm feeds a convolution, and has nothing to take in.
     in_blocks = [row for row in report if "attentions" not in row.where]
     assert len(in_blocks) == 17
@@ -67,7 +67,7 @@ def test_language_models(make, norms):
     args = model.params, model.state, normal((2, 16))
     report = jaxnorm.explain(jaxnorm.fuse(model.forward), *args)
     assert len(report) == norms
-    assert all(row.kernels and not row.left for row in report)
+    assert {(row.reason, row.left) for row in report} == {(None, None)}
     assert all("add" in row.fused for row in report[1:])
     ours, theirs = (run(f, *args)[:2] for f in (jaxnorm.fuse(model.forward), model.forward))
     assert max(map(distance, ours, theirs)) < 2e-5
