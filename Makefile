@@ -35,7 +35,7 @@ CPU_MODULE = $(CMAKE) -S . -DJAXNORM_CUDA=0 -Dnanobind_DIR=$$($(BIN)/python -m n
 # Optimizing XLA's machine code would take half of a test's time, and the kernels are not XLA's.
 TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
                   --xla_cpu_parallel_codegen_split_count=1
-PYTEST := XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/python -m pytest -n auto
+PYTEST := XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/python -m pytest -n auto --dist worksteal
 KERNEL_TESTS := tests/functions/test_conformance.py tests/cpu/test_handlers.py
 # Without these, page faults on fresh results swamp every contender's time.
 STEADY_MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1 MALLOC_TRIM_THRESHOLD_=100000000000

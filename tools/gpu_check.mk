@@ -7,7 +7,7 @@ RESULTS ?= build/gpu
 GPU_JOBS ?= 8
 GPU_SECONDS ?= 560
 # A GPU adds nothing to the two files that are left out.
-GPU_PYTEST := $(GPU_PYTHON) -m pytest -n $(GPU_JOBS) \
+GPU_PYTEST := $(GPU_PYTHON) -m pytest -n $(GPU_JOBS) --dist worksteal \
               --ignore tests/project/test_build.py --ignore tests/routes/test_traffic.py
 GPU_BENCH := $(GPU_PYTHON) -m benchmarks --rounds 5 $(BENCH_ARGS)
 
