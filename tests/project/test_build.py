@@ -140,7 +140,16 @@ def test_make_takes_the_version_that_is_asked_for(machine: Machine) -> None:
 
 @pytest.mark.parametrize(
     ("probe", "runs"),
-    [(0, [":auto"]), (1, [":auto tests/functions/test_conformance.py -m xla", "cpu:auto"])],
+    [
+        (0, [":auto --dist worksteal"]),
+        (
+            1,
+            [
+                ":auto --dist worksteal tests/functions/test_conformance.py -m xla",
+                "cpu:auto --dist worksteal",
+            ],
+        ),
+    ],
 )
 def test_the_suite_leaves_a_gpu_that_cannot_run_the_kernels(
     machine: Machine, probe: int, runs: list[str]
