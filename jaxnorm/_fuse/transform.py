@@ -68,10 +68,11 @@ def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
         # `jax.export` and ahead-of-time compilers name their platform only after the trace. Keeping
         # both programs doubles the tracing, so that is only for the folds that no CPU takes.
         is_open = on_gpu is None and notes.collecting.value is None and not program.effects
-        if is_open and _foldable_in_training(likely.jaxpr):
+        candidates = _foldable_in_training(likely.jaxpr) if is_open else 0
+        if candidates:
             for_gpu = rewritten(program, goal._replace(on_gpu=True))
     with jax.named_scope(_SCOPE):
-        if _foldable_in_training(for_gpu.jaxpr) == _foldable_in_training(likely.jaxpr):
+        if not candidates or _foldable_in_training(for_gpu.jaxpr) == candidates:
             return _evaluated(likely)
         return lax.platform_dependent(
             cuda=lambda: _evaluated(for_gpu), default=lambda: _evaluated(likely)
