@@ -42,7 +42,7 @@ STEADY_MALLOC := MALLOC_MMAP_MAX_=0 MALLOC_ARENA_MAX=1 MALLOC_TRIM_THRESHOLD_=10
 ONLY_AVX2 := JAXNORM_CPU_ISA=avx2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 ATEN_CPU_CAPABILITY=avx2 \
              ONEDNN_MAX_CPU_ISA=AVX2
 
-.PHONY: demo test test-large test-slow lint bench traffic traffic-oldest traffic-newest count steps published notebooks soak sanitize \
+.PHONY: demo test test-large test-slow lint bench traffic traffic-oldest traffic-newest count steps published survey notebooks soak sanitize \
         portability arm wheel install-check build emulator cuda12-check
 
 demo: build $(VENV)/.has-demo
@@ -91,6 +91,9 @@ steps: build $(VENV)/.has-dev
 
 published: build $(VENV)/.has-dev
 	$(STEADY_MALLOC) JAX_PLATFORMS=cpu PYTHONPATH=. $(BIN)/python -m benchmarks.published $(ARGS)
+
+survey: build $(VENV)/.has-dev
+	JAX_PLATFORMS=cpu PYTHONPATH=. $(BIN)/python -m benchmarks.survey
 
 notebooks: build $(VENV)/.has-dev
 	$(BIN)/python notebooks/run.py $(ARGS)

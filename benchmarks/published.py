@@ -1,9 +1,10 @@
-"""Flax models that others wrote, unedited. `make published` measures them."""
+"""Models that others wrote, unedited. `make published` measures them."""
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 import jaxnorm
+from benchmarks import frameworks
+from benchmarks.frameworks import Model
 from benchmarks.traffic.cards import CARDS
 from benchmarks.traffic.count import count
-
-
-class Model(NamedTuple):
-    forward: Callable[..., tuple[jax.Array, Any]]  # (params, state, x) -> y, the next state
-    params: Any
-    state: Any
-    shape: tuple[int, ...]  # of one sample
 
 
 def resnet(dtype: str = "float32") -> Model:
@@ -138,8 +134,14 @@ def _cpu_times(model: Model, batch: int, rounds: int) -> str:
 
 # Each with its batch size on a GPU and on the CPU.
 MODELS = {
-    make.__name__: (make, *batches)
-    for make, *batches in [(resnet, 64, 8), (unet, 32, 4), (gpt2, 32, 2), (llama, 32, 2)]
+    "resnet": (resnet, 256, 8),
+    "keras": (frameworks.keras_application, 256, 8),
+    "haiku": (frameworks.haiku_net, 256, 8),
+    "equinox": (frameworks.equinox_resnet, 256, 8),
+    "equinox-ema": (functools.partial(frameworks.equinox_resnet, mode="ema"), 256, 8),
+    "unet": (unet, 32, 4),
+    "gpt2": (gpt2, 32, 2),
+    "llama": (llama, 32, 2),
 }
 
 
@@ -149,14 +151,15 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     only = options.only
-    print(f"A training step under fuse, over Flax's, on JAX {jax.__version__}.")
-    for make, gpu_batch, cpu_batch in [MODELS[name] for name in options.models]:
-        for card, dtype in [("H100", "bfloat16"), ("A100", "float32")] * (only != "cpu"):
-            counts = _counts(make, card, dtype, gpu_batch)
-            print(f"{make.__name__}, {card}, {dtype}, batch {gpu_batch}: {counts}", flush=True)
+    print(f"A training step under fuse, over the same without, on JAX {jax.__version__}.")
+    for name in options.models:
+        make, gpu_batch, cpu_batch = MODELS[name]
+        if only != "cpu":
+            counts = _counts(make, "H100", "bfloat16", gpu_batch)
+            print(f"{name}, H100, bfloat16, batch {gpu_batch}: {counts}", flush=True)
         if only != "gpu":
             times = _cpu_times(make(), cpu_batch, rounds=7)
-            print(f"{make.__name__}, CPU, float32, batch {cpu_batch}: {times}", flush=True)
+            print(f"{name}, CPU, float32, batch {cpu_batch}: {times}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import jax
 from flax import linen as nn
 
 import jaxnorm.linen
-from benchmarks import agreement, cases, contenders, device_time, frameworks, models
+from benchmarks import agreement, cases, contenders, device_time, models
 from benchmarks.contenders import Work
 from benchmarks.timing import Runner, interleaved
 
@@ -149,12 +149,6 @@ def blocks(options):
             yield _row("a block's peak memory", label, "MB", peaks)
 
 
-def other_frameworks(options):
-    for label, steps in frameworks.training_steps():
-        runners = {name: contenders.jax_runner(*step) for name, step in steps.items()}
-        yield _row("a small network's training step", label, "ms", _times(runners, options))
-
-
 def scaling(options):
     for base, axes in cases.SCALING:
         grown = {"base": base}
@@ -209,7 +203,6 @@ SECTIONS = {
         rows,
         odd_rows,
         blocks,
-        other_frameworks,
         scaling,
         overheads,
     )

@@ -42,16 +42,43 @@ def _run(layer: Any, op: Op, axes: call.Axes, operands: Arrays, dtype: Any) -> A
 
 
 def _on_rows(layer: Any, operands: Arrays, dtype: Any, centered: bool) -> jax.Array | None:
-    """None unless the layer's axes are the last, in order."""
+    """None unless the layer's axes are in order."""
     if not _has_kernel(layer, operands):
         return None
     rank = operands.x.ndim
     features = tuple(axis % rank for axis in layer.axis)
-    kept = tuple(range(rank - len(features)))
-    if not features or kept + features != tuple(range(rank)):
+    kept = tuple(axis for axis in range(rank) if axis not in features)
+    shape = tuple(operands.x.shape[axis] for axis in features)
+    # Keras's RMS norm broadcasts its scale from the last axis, whichever it normalizes.
+    fits = centered or kept + features == tuple(range(rank))
+    fits = fits and all(each.shape == shape for each in operands.without("x").values())
+    if not features or features != tuple(sorted({*features})) or not fits:
         return None
     axes = call.Axes(features, kept, pooled=features, centered=centered)
     return _run(layer, "forward", axes, operands, dtype).y
+
+
+def _batch_norm(layer: Any, inputs: Any, training: bool | None, mask: Any) -> jax.Array | None:
+    """Of our class or of Keras's. None for what is left to Keras's code."""
+    operands = _tensors(x=inputs, scale=layer.gamma, bias=layer.beta)
+    shape = operands.x.shape
+    axes = call.Axes((checks.axis(layer.axis, shape),))
+    last = len(shape) - 1
+    fits = mask is None or (axes.features == (last,) and len(mask.shape) == last)
+    if layer.renorm or not fits or not _has_kernel(layer, operands):
+        return None
+    moving = _tensors(mean=layer.moving_mean, var=layer.moving_variance)
+    if not (training and layer.trainable):
+        return _run(layer, "apply", axes, operands | moving, layer.compute_dtype).y
+
+    if mask is not None:
+        operands |= Arrays(mask=keras.ops.cast(mask, "bool")[..., None])
+    results = _run(layer, "forward", axes, operands, layer.compute_dtype)
+    batch = Moments(results.count, results.mean, results.var)
+    mean, var = update_running(moving.mean, moving.var, batch, momentum=layer.momentum)
+    layer.moving_mean.assign(mean)
+    layer.moving_variance.assign(var)
+    return results.y
 
 
 @_registered
@@ -67,25 +94,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
     """
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> jax.Array:
-        operands = _tensors(x=inputs, scale=self.gamma, bias=self.beta)
-        shape = operands.x.shape
-        axes = call.Axes((checks.axis(self.axis, shape),))
-        last = len(shape) - 1
-        fits = mask is None or (axes.features == (last,) and len(mask.shape) == last)
-        if self.renorm or not fits or not _has_kernel(self, operands):
-            return super().call(inputs, training=training, mask=mask)
-        moving = _tensors(mean=self.moving_mean, var=self.moving_variance)
-        if not (training and self.trainable):
-            return _run(self, "apply", axes, operands | moving, self.compute_dtype).y
-
-        if mask is not None:
-            operands |= Arrays(mask=keras.ops.cast(mask, "bool")[..., None])
-        results = _run(self, "forward", axes, operands, self.compute_dtype)
-        batch = Moments(results.count, results.mean, results.var)
-        mean, var = update_running(moving.mean, moving.var, batch, momentum=self.momentum)
-        self.moving_mean.assign(mean)
-        self.moving_variance.assign(var)
-        return results.y
+        y = _batch_norm(self, inputs, training, mask)
+        return super().call(inputs, training=training, mask=mask) if y is None else y
 
 
 @_registered
@@ -113,7 +123,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
     """`keras.layers.LayerNormalization`: `y = (x - mean) * rsqrt(var + epsilon) * gamma + beta`.
 
     The moments are over `axis`, one axis or several, and the parameters have those axes' shape.
-    Axes that are not the last, and `rms_scaling`, run Keras's own code.
+    Axes that are not in order, and `rms_scaling`, run Keras's own code.
 
     Raises:
       ValueError: an axis is repeated or out of range, or x does not fit the parameters.

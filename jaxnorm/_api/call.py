@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental.jet import JetTracer
 
 from jaxnorm._api import checks, notes
+from jaxnorm._api.order import Order
 from jaxnorm._core import config, recognition
 from jaxnorm._core.options import Op, Options
 from jaxnorm._core.primitives import inline_jit, inlined
@@ -78,8 +79,7 @@ def run(
     )
     with_moments = op != "apply" and not (kept or pooled) and num_groups is None
     if op == "forward" and not with_moments:
-        options = options.replace(few_positions=limits.has_few_positions(options, arrays))
-        options = options.replace(statistics=not options.uses_row_kernels(op))
+        options = limits.for_y_only(options, arrays)
     norm = functools.partial(_norm, op, options, with_moments)
     if notes.collecting.value is not None:
         obstacle = _obstacle(options, _checked(op, options, arrays))
@@ -154,7 +154,8 @@ def _obstacle(options: Options, arrays: Arrays) -> str | None:
     """Why the call is left to plain JAX, if it is."""
     if options.implementation == "xla":
         return "implementation='xla' was asked for"
-    return limits.obstacle(options, arrays)
+    order = Order.of(options, arrays.x.ndim)
+    return limits.obstacle(order.options(options), order.operands(options, arrays))
 
 
 def _given(op: Op, options: Options, arrays: Arrays) -> tuple[str, ...] | None:
@@ -173,8 +174,13 @@ def _norm(op: Op, options: Options, with_moments: bool, arrays: Arrays) -> Array
     obstacle = _obstacle(options, arrays)
     if obstacle and options.implementation == "native":
         raise limits.refusal(obstacle)
-    norm = primitive.in_plain_jax if obstacle else primitive.bind
-    results = arrays.only("total") | norm(op, options, arrays.without("total"))
+    results, arrays = arrays.only("total"), arrays.without("total")
+    if obstacle:
+        results |= primitive.in_plain_jax(op, options, arrays)
+    else:
+        order = Order.of(options, arrays.x.ndim)
+        moved = order.options(options), order.operands(options, arrays)
+        results |= order.results(primitive.bind(op, *moved))
     if arrays.x.dtype == np.float64:  # the moments' type follows x as it was given
         results |= results.only(*STATISTICS).map(lambda _, each: each.astype(small))
     return results.without("mean_error") if with_moments else results.only("y", "total")

@@ -30,6 +30,7 @@ class Note:
     folded: str | None = None  # into what
     not_folded: str | None = None
     recomputed: bool = False
+    missed: str | None = None  # why it is no norm, though it looks like one
 
 
 class Notes(list[Note]):
@@ -40,6 +41,7 @@ class Notes(list[Note]):
 
 
 WRITTEN_OUT = "written out by hand"
+AFFINE = ("scale", "bias")  # the names of neighbours that would be a layer's own parameters
 collecting = jax.make_user_context(None)
 _fusing = jax.make_user_context(False)
 
@@ -88,14 +90,30 @@ def noted(
         yield
 
 
-def written_out(eqns: list[core.JaxprEqn], x: Any) -> list[core.JaxprEqn]:
+def written_out(
+    eqns: list[core.JaxprEqn], shape: tuple[int, ...], dtype: Any, is_given: bool
+) -> list[core.JaxprEqn]:
     """Names the equations that stand for a norm's arithmetic after a new note, if `collecting`."""
     if (notes := collecting.value) is None:
         return eqns
-    line = re.search(r"[^/]*?:\d+", internals.source_line(eqns[0]))
-    where = line[0] if line else "unknown"
-    notes.append(Note(where, x.shape, str(x.dtype), None, (), WRITTEN_OUT, _fusing.value))
+    note = Note(_place(eqns[0]), shape, str(dtype), None, (), WRITTEN_OUT, _fusing.value)
+    notes.append(dataclasses.replace(note, is_given=is_given))
     return [internals.in_scope(eqn, f"jaxnorm#{len(notes) - 1}") for eqn in eqns]
+
+
+def missed(root: core.JaxprEqn, x: Any, cause: str) -> core.JaxprEqn:
+    """The same for the root of something that only looks like a norm."""
+    (root,) = written_out([root], x.shape, x.dtype, False)
+    collecting.value[-1].missed = cause
+    return root
+
+
+def _place(eqn: core.JaxprEqn) -> str:
+    """The named scopes, which frameworks make of their layers' paths, or else the line."""
+    scopes = re.sub(r"\w+\(|\)", "", internals.scopes(eqn)).split("/")
+    path = "/".join(each for each in scopes if each and not each.startswith("jaxnorm"))
+    line = re.search(r"[^/]*?:\d+", internals.source_line(eqn))
+    return path or (line[0] if line else "unknown")
 
 
 def left_to_flax(layer: Any, cause: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -117,7 +135,20 @@ def _note_of(norm: core.JaxprEqn) -> Note | None:
 
 def record_fusion(norm: core.JaxprEqn, taken: tuple[str, ...], left: str | None) -> None:
     if note := _note_of(norm):
-        note.taken, note.left = (*(note.taken or ()), *taken), left
+        if note.foreign == WRITTEN_OUT:  # they are its own
+            taken = tuple(name for name in taken if name not in AFFINE)
+        names = ("modulation" if name in AFFINE else name for name in taken)
+        note.taken, note.left = tuple(dict.fromkeys((*(note.taken or ()), *names))), left
+
+
+def record_taken(norm: core.JaxprEqn, name: str) -> None:
+    if note := _note_of(norm):
+        note.taken = (*(note.taken or ()), name)
+
+
+def record_left(norm: core.JaxprEqn, left: str | None) -> None:
+    if left and (note := _note_of(norm)) and left not in (note.left or ""):
+        note.left = f"{note.left}; {left}" if note.left else left
 
 
 def record_folding(norm: core.JaxprEqn, into: str | None, cause: str | None) -> None:

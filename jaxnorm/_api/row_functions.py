@@ -45,7 +45,7 @@ def layer_norm(
       x: rank 1 or more.
       scale, bias: shaped like the normalized axes, in x's order; or with the batch axis in front,
         as adaLN needs.
-      axis: one axis or several. The kernels serve trailing ones.
+      axis: one axis or several.
       mask: broadcastable to x; true where an element counts in its row's statistics. A row with
         none is normalized to zero.
       axis_name: names a split of the normalized axes, as in tensor parallelism.

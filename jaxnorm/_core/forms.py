@@ -79,7 +79,8 @@ def constant(form: Form) -> float | None:
 
 
 def of_number(value: Any, aval: Any) -> Form:
-    if aval.shape or isinstance(value, jax.core.Tracer) or jnp.iscomplexobj(value):
+    is_real = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+    if aval.shape or isinstance(value, jax.core.Tracer) or not is_real:
         raise UnreadableError
     return {(): float(np.asarray(value))}
 

@@ -50,6 +50,8 @@ class Kind(enum.StrEnum):
     LT = "lt"
     SELECT = "select_n"
     SUM = "reduce_sum"
+    PSUM = "psum"
+    INVARIANT_PSUM = "psum_invariant"
     PRODUCT = "dot_general"
     CONVOLUTION = "conv_general_dilated"
     MAX_POOL = "reduce_window_max"
@@ -61,6 +63,12 @@ class Kind(enum.StrEnum):
     RESHAPE = "reshape"
     SQUEEZE = "squeeze"
     TRANSPOSE = "transpose"
+    STACK = "stack"
+    UNSTACK = "unstack"
+    CONCATENATE = "concatenate"
+    SLICE = "slice"
+    SPLIT = "split"
+    NAME = "name"
     VARY = "pvary"
     RESHARD = "reshard"
     CONSTRAIN = "sharding_constraint"
@@ -198,15 +206,54 @@ def in_context(eqn: core.JaxprEqn) -> contextlib.AbstractContextManager[Any]:
     return eqn.ctx.manager
 
 
+def _lacks_mesh(eqn: core.JaxprEqn, other: core.JaxprEqn) -> bool:
+    """Whether that is all that differs. A `jnp` function takes up its operands' mesh."""
+    with in_context(other):
+        mesh = jax.sharding.get_abstract_mesh()
+    with in_context(eqn):
+        if not jax.sharding.get_abstract_mesh().empty or mesh.manual_axes:
+            return False
+        with jax.sharding.use_abstract_mesh(mesh):
+            return type(eqn.ctx)() == other.ctx
+
+
+def has_effects(eqn: core.JaxprEqn) -> bool:
+    """That a collective uses an axis name is none that has an order."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def shares_context(eqn: core.JaxprEqn, model: core.JaxprEqn) -> bool:
     """Whether it has `model`'s device, mesh and metadata, and no shardings of its own."""
-    if eqn.ctx != model.ctx:
+    if eqn.ctx != model.ctx and not (_lacks_mesh(eqn, model) or _lacks_mesh(model, eqn)):
         return False
     if kind(eqn) is not Kind.JIT:
         return True
     places = (each for key in _PLACING for each in eqn.params[key])
     is_placed = any(p is not None and type(p).__name__ != "UnspecifiedValue" for p in places)
     return not (is_placed or eqn.params["compiler_options_kvs"])
+
+
+def is_name(eqn: core.JaxprEqn) -> bool:
+    """Also in its form under `jax_remat3`, which cannot be moved into a derivative's rule."""
+    return kind(eqn) is Kind.NAME or _primitive_name(eqn) == "CheckpointName"
+
+
+def has_policy(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a `checkpoint` that may save values by their names."""
+    return kind(eqn) is Kind.CHECKPOINT and _params(eqn).get("policy") is not None
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many it carries; or zeros."""
+    params = _params(eqn)
+    if "ft_in" in params:
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params.get("num_consts", 0), params.get("num_carry", 0)
+
+
+def is_sharding_error(error: Exception) -> bool:
+    return type(error).__name__ == "ShardingTypeError"
 
 
 def donates(eqn: core.JaxprEqn) -> bool:

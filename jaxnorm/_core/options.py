@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxnorm._core.activations import Activation
 from jaxnorm._core.roles import Arrays
@@ -54,11 +55,15 @@ class Options:
     group: int = 1  # channels that share a statistic
     centered: bool = True  # False for RMS norm, whose mean is zero
     few_positions: bool = False  # so few in a group norm that the row kernels are faster
+    transposed: bool = False  # x's axes were moved only to make rows of them
     statistics: bool = True  # the forward returns them; on rows the backward can do without
     epsilon: float = 0.0  # unless the arrays hold one
     activation: Activation | None = None
     peers: Peers | None = None
     implementation: Implementation | None = None
+    returns_x: bool = False  # as the total, whose gradient the backward then adds to dx
+    # Names for a checkpoint's policy, each with what the backward keeps: "x" or "statistics".
+    saved_as: tuple[tuple[str, str], ...] = ()
     signs: bool = False  # the forward also returns the activation's signs
     dresidual: np.dtype | None = None  # the backward also returns it, in this type
 
@@ -74,6 +79,11 @@ class Options:
 
     def uses_row_kernels(self, op: Op) -> bool:
         return self.is_row_norm or (self.few_positions and op in ("forward", "backward"))
+
+    def named(self, kept: str, arrays: Arrays) -> Arrays:
+        for name in (name for what, name in self.saved_as if what == kept):
+            arrays = checkpoint_name(arrays, name)
+        return arrays
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)

@@ -113,7 +113,7 @@ def result_types(op: Op, options: Options, arrays: Arrays) -> Arrays:
         results["y"] = x.shape, options.dtype
         if options.signs:
             results["signs"] = packed_shape(x.shape), np.dtype(np.uint8)
-    if arrays.addend is not None:
+    if arrays.addend is not None or options.returns_x:
         results["total"] = x.shape, x.dtype
     if op == "moments" or (op == "forward" and options.statistics):
         results |= dict.fromkeys(STATISTICS, (statistics_shape(options, x.shape), small))

@@ -19,7 +19,7 @@ from jaxnorm._core.walker import Walker
 from jaxnorm._fold import layers, product
 from jaxnorm._fuse import recomputation, replacement, rule, views
 from jaxnorm._fuse.graph import Graph
-from jaxnorm._fuse.matching import is_cast
+from jaxnorm._fuse.views import is_cast
 
 # These move weights about, and do so in any type.
 _MOVING = (*views.KINDS, Kind.REVERSE, Kind.VARY, Kind.JIT)
@@ -81,7 +81,7 @@ def _take_apart(graph: Graph, norm: core.JaxprEqn, arrays: Arrays) -> None:
 def _layer_before(graph: Graph, x: Any, axis: int) -> _Layer | None:
     eqns: list[core.JaxprEqn] = []
     between: list[views.View] = []
-    while (eqn := graph.producer(x)) and (view := views.of(eqn)):
+    while (eqn := graph.producer(x)) and (view := views.through(eqn)) and not view.name:
         eqns, between, x = [eqn, *eqns], [view, *between], eqn.invars[0]
     source_axis = views.follow(views.undoing(between), axis)
     if not eqn or source_axis is None or not (found := product.of(eqn, source_axis)):
@@ -116,6 +116,8 @@ def _objection(graph: Graph, norm: core.JaxprEqn, layer: _Layer, arrays: Arrays)
         return "implementation='native' was asked for"
     if not all(graph.only_consumer(eqn.outvars[0]) for eqn in layer.eqns):
         return f"something else uses the {layer.product.name}'s output"
+    if options.saved_as:
+        return "its input or its statistics are named for a checkpoint"
     if arrays.mask is not None:
         return "it has a mask"
     if any(shape[axis] != 1 for shape in shapes.values() for axis in options.reduced):
@@ -160,10 +162,10 @@ def _pays_without_gradient(norm: core.JaxprEqn, layer: _Layer, on_gpu: bool) -> 
 
 
 def _size(x: Any) -> float:
-    """On one device. A symbolic size stands for a large one."""
+    """On one device."""
     mesh = x.sharding.mesh
     devices = math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *mesh.explicit_axes))
-    return math.prod(n if isinstance(n, int) else 1024 for n in x.shape) / devices
+    return views.rough_size(x.shape) / devices
 
 
 def _saved_passes(norm: core.JaxprEqn) -> int:

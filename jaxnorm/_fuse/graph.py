@@ -6,9 +6,13 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend import core
 
-from jaxnorm._core import internals
+from jaxnorm._core import forms, internals
+from jaxnorm._core.internals import Kind
+from jaxnorm._core.shapes import FLOAT_TYPES
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -46,6 +50,29 @@ class Graph:
     def producer(self, atom: Any) -> core.JaxprEqn | None:
         return self.producers.get(atom) if isinstance(atom, core.Var) else None
 
+    def known(self, atom: Any) -> np.ndarray | None:
+        """A small constant's value, in float64."""
+        if (eqn := self.producer(atom)) and internals.kind(eqn) in (Kind.CAST, *forms.PLACING):
+            value = self.known(eqn.invars[0])
+            with np.errstate(over="ignore"):
+                return None if value is None else value.astype(atom.aval.dtype).astype(np.float64)
+        is_literal = isinstance(atom, core.Literal)
+        value = atom.val if is_literal else self.constants.get(atom)
+        is_array = isinstance(value, jax.Array | np.ndarray) and atom.aval.dtype in FLOAT_TYPES
+        is_number = is_literal and (
+            atom.aval.dtype in FLOAT_TYPES or atom.aval.dtype in (np.int32, np.int64)
+        )
+        if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+            return None
+        return np.asarray(value, np.float64) if is_number or is_array else None
+
+    def number(self, atom: Any) -> float | None:
+        """That of a constant which is only one number."""
+        if not isinstance(atom, core.Literal) and atom in self.constants and atom.aval.size != 1:
+            return None
+        value = self.known(atom)
+        return value.item() if value is not None and value.size == 1 else None
+
     def only_consumer(self, var: core.Var) -> core.JaxprEqn | None:
         consumers = self.consumers[var]
         return consumers[0] if len(consumers) == 1 and var not in self.outputs else None
@@ -77,11 +104,13 @@ class Graph:
     def is_used_outside(self, var: core.Var, region: Collection[core.JaxprEqn]) -> bool:
         return var in self.outputs or any(eqn not in region for eqn in self.consumers[var])
 
-    def serving_only(self, end: core.Var, eqns: Sequence[core.JaxprEqn]) -> set[core.JaxprEqn]:
-        """Those of these equations, which are in order, whose results nothing else uses."""
+    def serving_only(
+        self, ends: Collection[core.Var], eqns: Sequence[core.JaxprEqn]
+    ) -> set[core.JaxprEqn]:
+        """Those of these equations, which are in order, of which only `ends` are used elsewhere."""
         region = set(eqns)
         for eqn in reversed(eqns):
-            if any(var is not end and self.is_used_outside(var, region) for var in eqn.outvars):
+            if any(var not in ends and self.is_used_outside(var, region) for var in eqn.outvars):
                 region.remove(eqn)
         return region
 
@@ -105,7 +134,7 @@ class Graph:
                     pending += eqn.outvars
         if delayed & sources:
             return "an operand depends on the norm's own statistics"
-        if any(eqn.effects for eqn in delayed):
+        if any(map(internals.has_effects, delayed)):
             return "it would change the order of effects"
         # Any donation counts, since another variable may stand for the same buffer.
         first = min(self.places[eqn] for eqn in old)

@@ -79,12 +79,13 @@ def _fused(
         residual = views.apply(views.undoing(after.residual_views), value(after.residual))
         arrays |= Arrays(residual=residual)
     activation = after.activation or options.activation
-    options = options.replace(dtype=after.end.aval.dtype, activation=activation)
+    saved_as = (*options.saved_as, *(("x", view.name) for view in before.views if view.name))
+    options = options.replace(dtype=after.end.aval.dtype, activation=activation, saved_as=saved_as)
     if obstacle := limits.obstacle(options, arrays):
         raise UnfitError(obstacle)
     results = primitive.bind(norm.params["op"], options, arrays)
     results |= results.only("total").map(lambda _, total: views.apply(before.views, total))
-    return (results | Arrays(y=views.apply(after.views, results.y))).values()
+    return (results | Arrays(y=views.apply(after.views, results.y, with_names=True))).values()
 
 
 def _renamed(atoms: Iterable[Any], names: dict[core.Var, Any]) -> list[Any]:
@@ -128,8 +129,13 @@ def spliced(
         by_id = dict(zip(map(id, operands), values, strict=True))
         return function(lambda atom: by_id[id(atom)])
 
-    with internals.in_context(model), keeping_float64(*operands, *results):
-        jaxpr = jax.make_jaxpr(call)(*(atom.aval for atom in operands)).jaxpr
+    try:
+        with internals.in_context(model), keeping_float64(*operands, *results):
+            jaxpr = jax.make_jaxpr(call)(*(atom.aval for atom in operands)).jaxpr
+    except Exception as error:
+        if internals.is_sharding_error(error):
+            raise UnfitError("the result would be sharded differently") from error
+        raise
     if jaxpr.constvars or list(map(_type, jaxpr.outvars)) != list(map(_type, results)):
         raise UnfitError("the result would be sharded differently")
     outputs = set(variables(jaxpr.outvars)) - set(jaxpr.invars)

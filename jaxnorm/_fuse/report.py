@@ -49,6 +49,32 @@ class Row:
     recomputed: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """Something that looks like a norm, and that `fuse` leaves as it is.
+
+    Attributes:
+      where: the layer's path, or the file and line.
+      shape, dtype: of the array that it scales.
+      reason: why it is left.
+    """
+
+    where: str
+    shape: tuple[int, ...]
+    dtype: str
+    reason: str
+
+
+_LOOKS_FOR = (
+    "fuse looks for jaxnorm's and Flax's norm layers, and for any code that divides an array by "
+    "the root of its variance or mean square, or of a stored variance, plus an epsilon."
+)
+
+
+def _input(row: Row | Miss) -> str:
+    return f"{row.dtype}[{','.join(map(str, row.shape))}]"
+
+
 def _runs_on(row: Row) -> str:
     return (
         "kernels" if row.kernels else str(row.reason) if row.folded else f"plain JAX: {row.reason}"
@@ -56,10 +82,14 @@ def _runs_on(row: Row) -> str:
 
 
 class Report(Sequence[Row]):
-    """A `Row` for each norm, in the program's order. It prints as a table."""
+    """A `Row` for each norm, in the program's order. It prints as a table.
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = tuple(rows)
+    Attributes:
+      missed: a `Miss` for each thing that looks like a norm and is left as it is.
+    """
+
+    def __init__(self, rows: Sequence[Row], missed: Sequence[Miss]) -> None:
+        self.rows, self.missed = tuple(rows), list(missed)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -71,7 +101,7 @@ class Report(Sequence[Row]):
         """The heading and the rows, without the columns that are empty."""
         columns = {
             "norm": [row.where for row in self],
-            "input": [f"{row.dtype}[{','.join(map(str, row.shape))}]" for row in self],
+            "input": list(map(_input, self)),
             "runs on": list(map(_runs_on, self)),
             "fused": [", ".join(row.fused) for row in self],
             "fuse would add": [", ".join(row.gain) for row in self],
@@ -79,6 +109,9 @@ class Report(Sequence[Row]):
             "not folded": [row.not_folded or "" for row in self],
             "output": ["recomputed" * row.recomputed for row in self],
         }
+        for miss in self.missed:
+            cells = {"norm": miss.where, "input": _input(miss), "runs on": f"missed: {miss.reason}"}
+            columns = {name: [*column, cells.get(name, "")] for name, column in columns.items()}
         return list(
             zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)
         )
@@ -88,6 +121,10 @@ class Report(Sequence[Row]):
         summary = f"Norms: {len(self)}. On the kernels: {kernels}. With neighbours fused: {fused}."
         if folded := sum(row.folded for row in self):
             summary += f" Folded: {folded}."
+        if self.missed:
+            summary += f" Missed: {len(self.missed)}."
+        if not self.rows:
+            summary += f" {_LOOKS_FOR}"
         gains = sum(bool(row.gain) for row in self)
         return f"{summary} Would gain from jaxnorm.fuse: {gains}." if gains else summary
 
@@ -210,6 +247,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     obstacle = _platform_obstacle()
     eqns = (each for eqn in program.jaxpr.eqns for each in internals.all_equations(eqn))
     called = {notes.index_of(eqn) for eqn in eqns if internals.kind(eqn) is Kind.KERNEL}
+    seen = [(fused.get(i, collected[i]), inside, i in called) for _, i, inside in found]
     return Report(
-        [_row(fused.get(i, collected[i]), inside, i in called, obstacle) for _, i, inside in found]
+        [_row(*each, obstacle) for each in seen if not each[0].missed],
+        [Miss(note.where, note.shape, note.dtype, note.missed) for note, *_ in seen if note.missed],
     )

@@ -13,10 +13,20 @@ from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.internals import Kind
 from jaxnorm._core.options import Implementation
-from jaxnorm._fuse import folding, recogniser, recomputation, replacement, rule
+from jaxnorm._fuse import (
+    folding,
+    inlining,
+    omissions,
+    recogniser,
+    recomputation,
+    replacement,
+    rule,
+    streams,
+)
 from jaxnorm._fuse.graph import Graph
 from jaxnorm._fuse.matching import Match, Matcher
 
+SCOPE = "jaxnorm.fuse"  # around all that `fuse` has rewritten
 _PLAIN = "in_plain_jax"  # the function that holds a norm of ours which is to stay plain
 # JAX caches by a jaxpr's identity, so each gets one rewriting for each `Goal`. None stands for the
 # jaxpr itself.
@@ -27,6 +37,8 @@ class Goal(NamedTuple):
     implementation: Implementation | None  # the default around the jaxpr
     on_gpu: bool
     save_memory: bool = False
+    has_policy: bool = False  # it is inside a `checkpoint` that may save values by their names
+    in_scan: bool = False
 
 
 def rewritten(program: Any, goal: Goal) -> Any:
@@ -39,14 +51,17 @@ def rewritten(program: Any, goal: Goal) -> Any:
 def _cached(program: Any, rewrite: Callable[..., list[core.JaxprEqn]], goal: Goal) -> Any:
     def with_new_bodies(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if internals.is_rewritable(eqn) and internals.name(eqn) != _PLAIN:
-            inner = goal._replace(implementation=_requested(eqn, goal))
+            has_policy = goal.has_policy or internals.has_policy(eqn)
+            inner = goal._replace(implementation=_requested(eqn, goal), has_policy=has_policy)
+            inner = inner._replace(in_scan=goal.in_scan or internals.kind(eqn) is Kind.SCAN)
             with _surviving_faults(eqn):
                 return internals.map_bodies(eqn, lambda body: _cached(body, rewrite, inner))
         return eqn
 
     versions, old = _rewritten.setdefault(program, {}), list(internals.opened(program).eqns)
     if (rewrite, goal) not in versions:
-        new = rewrite(program, list(map(with_new_bodies, old)), goal)
+        eqns = inlining.opened(old) if rewrite is _fused_equations else old
+        new = rewrite(program, list(map(with_new_bodies, eqns)), goal)
         versions[rewrite, goal] = None if new == old else internals.with_equations(program, new)
     return versions[rewrite, goal] or program
 
@@ -72,18 +87,27 @@ def _is_norm(eqn: core.JaxprEqn) -> bool:
 
 
 def _fused_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> list[core.JaxprEqn]:
-    roots = [eqn for eqn in eqns if recogniser.may_be_root(eqn) and _requested(eqn, goal) != "xla"]
-    if not roots and not any(map(_is_norm, eqns)):
+    # What an earlier `fuse` has made may look like a norm, and is none.
+    roots = [e for e in eqns if recogniser.may_be_root(e) and SCOPE not in internals.scopes(e)]
+    is_explained = notes.collecting.value is not None
+    if not (roots or any(map(_is_norm, eqns)) or is_explained):
         return eqns
     graph = Graph(program, eqns)
+    causes = dict.fromkeys(roots, "implementation='xla' was asked for")
     for root in roots:
-        if root in graph.places:
+        if root in graph.places and (implementation := _requested(root, goal)) != "xla":
             with _surviving_faults(root):
-                recogniser.recognise(graph, root, _requested(root, goal))
+                causes[root] = recogniser.recognise(graph, root, implementation)
     # Of two norms that are added, the later takes the other as its residual, and none must wait.
     for norm in reversed(graph.in_order(filter(_is_norm, graph.places))):
         with _surviving_faults(norm):
-            _fuse(graph, norm)
+            _fuse(graph, norm, goal.has_policy)
+    for norm in graph.in_order(filter(_is_norm, graph.places))[:1] if goal.in_scan else ():
+        with _surviving_faults(norm):
+            streams.pass_through(graph, norm)
+    if is_explained:
+        omissions.note_missed(graph, causes)
+        omissions.note_boundaries(graph)
     return graph.in_order(graph.places)
 
 
@@ -102,9 +126,10 @@ def _folded_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> li
     return graph.in_order(graph.places)
 
 
-def _fuse(graph: Graph, norm: core.JaxprEqn) -> None:
-    matcher = Matcher(graph, norm)
+def _fuse(graph: Graph, norm: core.JaxprEqn, has_policy: bool) -> None:
+    matcher = Matcher(graph, norm, has_policy)
     afters, left = matcher.after()
+    left_before = matcher.left_before()
     refusals: list[tuple[tuple[str, ...], str]] = []
     for after, before in itertools.product(reversed(afters), matcher.befores):
         cause = _exchange(graph, norm, before, after) if before.eqns or after.eqns else None
@@ -113,7 +138,8 @@ def _fuse(graph: Graph, norm: core.JaxprEqn) -> None:
             if refusals:  # the last is that of the least that could not be added
                 left = f"{', '.join(n for n in refusals[-1][0] if n not in names) or 'more'}: "
                 left += refusals[-1][1]
-            return notes.record_fusion(norm, names, left)
+            notes.record_fusion(norm, names, left)
+            return notes.record_left(norm, left_before)
         refusals.append((names, cause))
 
 

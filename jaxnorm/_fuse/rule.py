@@ -12,7 +12,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
@@ -22,7 +21,8 @@ from jaxnorm._core.options import Options
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import FLOAT_TYPES, holds, statistics_dtype
 from jaxnorm._fuse.graph import Graph
-from jaxnorm._fuse.matching import BroadcastOperand, Match, is_cast
+from jaxnorm._fuse.matching import BroadcastOperand, Match
+from jaxnorm._fuse.views import is_cast
 
 # These can make an infinity of ordinary numbers.
 _UNBOUNDED = (Kind.EXP, Kind.EXPM1, Kind.LOG, Kind.LOG1P, Kind.RSQRT, Kind.POW)
@@ -94,22 +94,8 @@ def _changes_infinities(graph: Graph, options: Options, arrays: Arrays, after: M
     return None
 
 
-def _known(graph: Graph, atom: Any) -> np.ndarray | None:
-    """A small constant's value."""
-    if (eqn := graph.producer(atom)) and (is_cast(eqn) or internals.kind(eqn) in forms.PLACING):
-        if (value := _known(graph, eqn.invars[0])) is None:
-            return None
-        with np.errstate(over="ignore"):
-            return value.astype(atom.aval.dtype).astype(np.float64)
-    value = atom.val if isinstance(atom, core.Literal) else graph.constants.get(atom)
-    is_array = isinstance(value, jax.Array | np.ndarray) or isinstance(atom, core.Literal)
-    if not is_array or isinstance(value, jax.core.Tracer) or atom.aval.dtype not in FLOAT_TYPES:
-        return None
-    return np.asarray(value, np.float64) if getattr(value, "is_fully_addressable", True) else None
-
-
 def _is_safe_divisor(graph: Graph, atom: Any) -> bool:
-    value = _known(graph, atom)
+    value = graph.known(atom)
     return value is not None and bool(np.all(abs(value) > 1e-30))
 
 
@@ -118,10 +104,10 @@ def _may_be_infinite(graph: Graph, factor: Any) -> bool:
 
     A lone number may well be infinite, such as the inverse of a temperature.
     """
-    if (value := _known(graph, factor)) is not None:
+    if (value := graph.known(factor)) is not None:
         return not np.all(abs(value) < 1e30)
     for atom, eqn in _sources(graph, factor):
-        if (value := _known(graph, atom)) is not None and not np.isfinite(value).all():
+        if (value := graph.known(atom)) is not None and not np.isfinite(value).all():
             return True
         if eqn and internals.kind(eqn) is Kind.DIV and not _is_safe_divisor(graph, eqn.invars[1]):
             return True

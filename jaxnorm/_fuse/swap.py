@@ -92,39 +92,69 @@ def _dispatching(kind: tuple[str, Any, Any]) -> Callable[..., Any]:
     return call
 
 
-class _NnxPatch:
-    """NNX has no interceptors, so its classes dispatch for as long as any thread is swapping."""
+def _with_masks(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras adds an epsilon to a mask's count, so its arithmetic is not quite a batch norm's."""
 
-    _lock = threading.Lock()
-    _users = 0
+    @functools.wraps(original)
+    def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        y = None
+        if config.is_swapping.value and training and mask is not None:
+            y = importlib.import_module("jaxnorm.keras")._batch_norm(layer, inputs, training, mask)
+        return original(layer, inputs, training=training, mask=mask) if y is None else y
+
+    return call
+
+
+class _Patch:
+    """Where there are no interceptors, classes dispatch for as long as any thread is swapping."""
+
+    def __init__(self, name: str, methods: Callable[[], dict[type, Any]]) -> None:
+        self._name, self._methods = name, methods
+        self._lock, self._users = threading.Lock(), 0
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._originals = {theirs: theirs.__call__ for _, theirs, _ in _classes("nnx")}
-                for kind in _classes("nnx"):
-                    kind[1].__call__ = _dispatching(kind)
+                methods = self._methods()
+                self._originals = {cls: vars(cls)[self._name] for cls in methods}
+                self._install(methods)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, *_: Any) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                for theirs, original in self._originals.items():
-                    theirs.__call__ = original
-        if isinstance(error, sys.modules["flax.errors"].TraceContextError):
-            error.args = (
-                f"{error}. jaxnorm traces this function. To update NNX modules in it, pass them "
-                "as arguments, and use jaxnorm.nnx.fuse in place of jaxnorm.fuse.",
-            )
+                self._install(self._originals)
+
+    def _install(self, methods: dict[type, Any]) -> None:
+        for cls, method in methods.items():
+            setattr(cls, self._name, method)
 
 
-_nnx_patch = _NnxPatch()
+def _keras_methods() -> dict[type, Any]:
+    cls = sys.modules["keras"].layers.BatchNormalization
+    return {cls: _with_masks(cls.call)}
+
+
+_nnx_patch = _Patch("__call__", lambda: {kind[1]: _dispatching(kind) for kind in _classes("nnx")})
+_keras_patch = _Patch("call", _keras_methods)
 
 
 @contextlib.contextmanager
-def flax_layers() -> Iterator[None]:
-    """Swaps them on this thread. A program that has not imported Flax has none."""
+def _naming_nnx_fuse() -> Iterator[None]:
+    try:
+        yield
+    except sys.modules["flax.errors"].TraceContextError as error:
+        error.args = (
+            f"{error}. jaxnorm traces this function. To update NNX modules in it, pass them "
+            "as arguments, and use jaxnorm.nnx.fuse in place of jaxnorm.fuse.",
+        )
+        raise
+
+
+@contextlib.contextmanager
+def stock_layers() -> Iterator[None]:
+    """Swaps them on this thread, in the frameworks that the program has imported."""
     with contextlib.ExitStack() as stack:
         if not config.is_swapping.value:
             stack.enter_context(config.is_swapping(True))
@@ -132,4 +162,7 @@ def flax_layers() -> Iterator[None]:
                 stack.enter_context(linen.intercept_methods(_intercept))
             if "flax.nnx" in sys.modules:
                 stack.enter_context(_nnx_patch)
+                stack.enter_context(_naming_nnx_fuse())
+            if (keras := sys.modules.get("keras")) and keras.config.backend() == "jax":
+                stack.enter_context(_keras_patch)
         yield

@@ -33,7 +33,7 @@ class Trace:
         # So that JAX's errors name the user's function, and its line.
         named = functools.wraps(fn, ("__name__", "__qualname__"), ())(run)
         try:
-            with swap.flax_layers():
+            with swap.stock_layers():
                 self.program = jax.make_jaxpr(named)(*types)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             if f"{named.__name__} at " in (message := str(error)):

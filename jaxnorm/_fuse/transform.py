@@ -14,13 +14,12 @@ from jax.extend import core
 from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.primitives import keeping_float64
-from jaxnorm._fuse.rewrite import Goal, rewritten
+from jaxnorm._fuse.rewrite import SCOPE, Goal, rewritten
 from jaxnorm._fuse.tracing import Trace
 from jaxnorm._kernels import loader
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-_SCOPE = "jaxnorm.fuse"
 
 
 def _is_differentiated(jaxpr: core.Jaxpr) -> bool:
@@ -29,7 +28,7 @@ def _is_differentiated(jaxpr: core.Jaxpr) -> bool:
         internals.kind(eqn) is internals.Kind.KERNEL
         or any(map(_is_differentiated, internals.bodies(eqn)))
         for eqn in jaxpr.eqns
-        if _SCOPE not in internals.scopes(eqn)
+        if SCOPE not in internals.scopes(eqn)
     )
 
 
@@ -71,7 +70,7 @@ def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
         candidates = _foldable_in_training(likely.jaxpr) if is_open else 0
         if candidates:
             for_gpu = rewritten(program, goal._replace(on_gpu=True))
-    with jax.named_scope(_SCOPE):
+    with jax.named_scope(SCOPE):
         if not candidates or _foldable_in_training(for_gpu.jaxpr) == candidates:
             return _evaluated(likely)
         return lax.platform_dependent(

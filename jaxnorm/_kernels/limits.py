@@ -11,11 +11,12 @@ from jaxnorm._core.sharding import has_auto_axes, mesh_of
 _FEW_POSITIONS = 4
 
 
-def has_few_positions(options: Options, arrays: Arrays) -> bool:
-    """Whether a group norm whose statistics nobody asks for belongs on the row kernels."""
+def for_y_only(options: Options, arrays: Arrays) -> Options:
+    """Those of a forward whose statistics nobody asks for, so that the row kernels may serve."""
     positions = math.prod(arrays.x.shape[axis] for axis in options.reduced)
     few = isinstance(positions, int) and positions <= _FEW_POSITIONS
-    return few and not options.is_row_norm and arrays.pre_bias is None and not options.peers
+    few = few and not options.is_row_norm and arrays.pre_bias is None and not options.peers
+    return options.replace(few_positions=few, statistics=not (few or options.is_row_norm))
 
 
 def obstacle(options: Options, arrays: Arrays) -> str | None:
@@ -30,7 +31,7 @@ def obstacle(options: Options, arrays: Arrays) -> str | None:
     if options.is_row_norm or not options.centered:
         trailing = options.reduced == tuple(range(-len(options.reduced), 0))
         served = trailing and options.is_row_norm
-        return None if served else "the normalized axes must be the last, features among them"
+        return None if served else "the normalized axes must include the features"
     if len(options.features) != 1:
         return f"there must be one channel axis, got {len(options.features)}"
     if shapes.mask is not None and shapes.mask[options.axis] not in (0, 1):

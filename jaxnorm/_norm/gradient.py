@@ -53,9 +53,11 @@ def _in_kernel_form(execute: Executor, op: Op, options: Options, operands: Array
 
 
 def _on_kernels(op: Op, options: Options, arrays: Arrays) -> Arrays:
+    results = Arrays(total=arrays.x if options.returns_x else None)
+    options = options.replace(saved_as=(), returns_x=False)
     if options.peers:
-        return steps.forward(kernels.execute, options, arrays)
-    return kernels.execute(op, options, arrays)
+        return results | steps.forward(kernels.execute, options, arrays)
+    return results | kernels.execute(op, options, arrays)
 
 
 def _with_rules(op: Op, options: Options, arrays: Arrays) -> Arrays:
@@ -85,8 +87,14 @@ def _forward_rule(
     )
     # A whole row gives its statistics again at no cost. One that devices share would not.
     shared = bool(options.peers) or may_be_split(arrays.x, (*options.reduced, options.axis))
-    keeping = options.replace(signs=signs, statistics=options.statistics or shared)
+    is_named = "statistics" in dict(options.saved_as)
+    keeping = options.replace(signs=signs, statistics=options.statistics or shared or is_named)
+    if arrays.addend is None:
+        arrays |= options.named("x", arrays.only("x"))
     results = _on_kernels(op, keeping, arrays)
+    if arrays.addend is not None:
+        results |= options.named("x", results.only("total"))
+    results |= options.named("statistics", results.only(*STATISTICS))
     saved = arrays.without("residual") if signs or not activation else arrays
     saved = saved.without("addend") | Arrays(x=results.total) | results.only("signs")
     saved |= collectives.vary_like(arrays, results.only(*STATISTICS))
@@ -130,7 +138,8 @@ def _backward_rule(
         own = own.map(lambda _, each: _own_share(arrays.x, each))
         arrays |= Arrays(dmean=own.mean, dvar=own.var)
 
-    options = options.replace(dresidual=dresidual if options.activation else None)
+    kept = dresidual if options.activation else None
+    options = options.replace(dresidual=kept, saved_as=(), returns_x=False)
     if op == "moments":
         # Elementwise, so XLA fuses it into whatever else adds to dx.
         dx = passes.through_statistics(passes.ungrouped(options, arrays))

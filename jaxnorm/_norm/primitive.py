@@ -38,6 +38,10 @@ def bind(op: Op, options: Options, arrays: Arrays) -> Arrays:
 def _composed(execute: Executor, op: Op, options: Options, arrays: Arrays) -> Arrays:
     """The norm as its steps, which leaves the gradient of what lies between them to JAX."""
     arrays, total = passes.added(arrays)
+    arrays |= options.named("x", arrays.only("x"))
+    total = Arrays(total=arrays.x) if options.returns_x else total
+    saved_as = tuple(each for each in options.saved_as if each[0] != "x")
+    options = options.replace(saved_as=saved_as, returns_x=False)
     arrays = aligned(expanded(options, with_wide_x(arrays) if op == "forward" else arrays))
     # By way of the wider x, so that the total's gradient joins dx before that is rounded.
     total = total.map(lambda _, narrow: arrays.x.astype(narrow.dtype))
@@ -72,7 +76,7 @@ def _has_one_rule(op: Op, options: Options, arrays: Arrays) -> bool:
         return False
     # The rule gives all operands one type, so its statistics vary wherever any operand does.
     everything = varying(*arrays.values()) | tracked(peers.names if peers else ())
-    data = DATA if arrays.addend is None else _TERMS
+    data = DATA if arrays.addend is None and not options.returns_x else _TERMS
     return varying(*arrays.only(*data).values()) == everything
 
 
@@ -204,6 +208,8 @@ def _batch(
     total = Arrays()
     if not dims.only(*_TERMS):  # then the total is not mapped
         arrays, total = passes.added(arrays)
+        total = Arrays(total=arrays.x) if options.returns_x else total
+        options = options.replace(returns_x=False)
     if options.peers and axis.name in options.peers.names:
         results, y_dim, statistics_dim = _batch_over_peers(axis, op, options, arrays, dims)
     elif not dims:

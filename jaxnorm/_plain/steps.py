@@ -14,7 +14,7 @@ def moments(execute: Executor, options: Options, arrays: Arrays) -> Arrays:
 
 def forward(execute: Executor, options: Options, arrays: Arrays) -> Arrays:
     arrays, results = passes.added(arrays)
-    statistics = moments(execute, options, arrays)
+    statistics = options.named("statistics", moments(execute, options, arrays))
     used = collectives.vary_like(arrays, statistics)
     results |= execute("apply", options.replace(peers=None), arrays | used)
     return results | statistics if options.statistics else results

@@ -32,7 +32,7 @@ LAYERS = {
     "instance": (GROUP, {"groups": -1, "axis": 1, "center": False}, {}, True),
     "layer": (LAYER, {}, {}, True),
     "two axes": (LAYER, {"axis": [3, 2], "scale": False}, {}, True),
-    "inner axis": (LAYER, {"axis": 1}, {}, False),
+    "inner axis": (LAYER, {"axis": 1}, {}, True),
     "rms": (RMS, {}, {}, True),
     "rms of two axes": (RMS, {"axis": [-2, -1]}, {}, True),
 }

@@ -31,16 +31,16 @@ def function(norm, add=False):
 
 @each_norm
 @pytest.mark.parametrize(
-    ("axis", "shape", "kernels"),
+    ("axis", "shape"),
     [
-        ((-1, 1), (1, 4, 8), True),
-        ([1, 2], (3, 4, 8), True),
-        ((0, 1, 2), (3, 4, 8), True),
-        (1, (3, 4, 1), False),
-        ((0, 2), (3, 1, 8), False),
+        ((-1, 1), (1, 4, 8)),
+        ([1, 2], (3, 4, 8)),
+        ((0, 1, 2), (3, 4, 8)),
+        (1, (3, 4, 1)),
+        ((0, 2), (3, 1, 8)),
     ],
 )
-def test_other_axes(norm, axis, shape, kernels):
+def test_other_axes(norm, axis, shape):
     scale = RNG.standard_normal(shape, np.float32)
     axes = tuple(np.atleast_1d(axis) % 3)
     given = [size for i, size in enumerate(shape) if i in axes or (i == 0 and size > 1)]
@@ -51,7 +51,7 @@ def test_other_axes(norm, axis, shape, kernels):
     step = jax.jit(jax.value_and_grad(loss_of(ours), (0, 1)))
     plain = loss_of(lambda x, scale: formula(norm, x, scale, axes))
     assert_close(step(X, scale), jax.jit(jax.value_and_grad(plain, (0, 1)))(X, scale))
-    assert bool(targets(step.lower(X, scale).as_text())) == kernels
+    assert targets(step.lower(X, scale).as_text()) == ["jaxnorm_forward", "jaxnorm_backward"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,6 @@ def test_other_axes(norm, axis, shape, kernels):
         ({"addend": SCALE}, ValueError, "addend must have x's shape"),
         ({"addend": None}, TypeError, "addend must be a numeric array"),
         ({"mask": np.ones((3, 4), bool)}, ValueError, "mask must broadcast"),
-        ({"axis": 1, "implementation": "native"}, ValueError, "normalized axes must be the last"),
     ],
 )
 def test_errors_name_their_cause(changes, error, message):

@@ -4,12 +4,14 @@ import functools
 import os
 import random
 
+import channel_spellings
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from formulas import assert_close, quickly_compiled
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from lookalikes import KNOWN, LOOKALIKES
 from spellings import NEAR_MISSES, WRITTEN_OUT
@@ -24,6 +26,7 @@ VIEWS = [  # each with its inverse
     (lambda a: a.reshape(len(a), -1, 8), lambda a: a.reshape(len(a), 4, 4, 8)),
     (lambda a: a.reshape(len(a), 8, 4, 4), lambda a: a.reshape(len(a), 4, 4, 8)),
     (lambda a: a[:, None], lambda a: a[:, 0]),
+    (lambda a: checkpoint_name(a, "there"), lambda a: checkpoint_name(a, "back")),
 ]
 # float8 would turn a difference in the last digit into a large one.
 FUNCTIONS = [f for _, f in KNOWN] * 2 + [
@@ -68,6 +71,11 @@ class Program:
         options |= {"residual": draw.choice(self.pool)} if self.chance(0.1) else {}
         options |= {"activation": "silu"} if self.chance(0.1) else {}
         options |= {"mask": np.arange(4)[:, None] > 0} if self.chance(0.15) else {}
+        if self.chance(0.3):
+            spellings = channel_spellings.WRITTEN_OUT | channel_spellings.NEAR_MISSES
+            y, state = draw.choice(list(spellings.values()))(x, small[:8] + 2, self.axis_name)
+            self.statistics += [state] * self.chance(0.5)
+            return y
         if self.chance(0.2):
             del options["axis_name"]
             return jaxnorm.normalize(x, small[24:32], small[3:11] + 1.5, **options)
@@ -227,7 +235,8 @@ def test_the_programs_give_fuse_work_of_every_kind():
     taken = {name for row in rows for name in row.fused}
     assert {"add", "pre-bias", "modulation", "residual", "hard_swish"} <= taken
     assert any(name.startswith("gelu") for name in taken)
-    assert sum(row.where.startswith("spellings") for row in rows) > 3
+    for source in ("spellings", "channel_spellings"):
+        assert sum(row.where.startswith(source) for row in rows) > 3
     assert sum(bool(row.fused) for row in rows) > len(rows) / 3
     assert any(row.folded for row in rows)
     assert sum(bool(row.left) for row in rows) > len(rows) / 10

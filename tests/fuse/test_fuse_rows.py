@@ -59,6 +59,7 @@ PROGRAMS = {
         lambda x, o, r: lax.scan(jax.checkpoint(lambda x, _: (block(x + o, r), None)), x, r[:2])[0],
         ["add"],
     ),
+    "channels first": (lambda x, o, r: jax.nn.relu(layer_norm(x + o, r[0], axis=1)), ["add, relu"]),
 }
 
 
@@ -85,7 +86,7 @@ def test_a_norm_that_is_written_out(name, dtype):
     args = X.astype(dtype), OTHER.astype(dtype), ROWS[0]
     (row,) = explain(fuse(function), *args)
     assert row.kernels
-    assert "add" in row.fused or name == "standardize"  # which has its own `jit`
+    assert "add" in row.fused
     step = jax.jit(lambda *args: both_ways(fuse(function), *args))
     text = step.lower(*args).as_text()
     assert targets(text) == ["jaxnorm_forward", "jaxnorm_backward"]
@@ -99,22 +100,24 @@ def test_a_norm_that_is_written_out(name, dtype):
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left(name):
-    assert not explain(fuse(NEAR_MISSES[name]), X, jnp.asarray(ROWS[0]))
+    report = explain(fuse(NEAR_MISSES[name]), X, jnp.asarray(ROWS[0]))
+    assert not report and len(report.missed) == (name != "no root")
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x * lax.rsqrt((square := mean(x * x)) + EPS), square),
+        lambda x: (x * (root := lax.rsqrt(mean(x * x) + EPS)), root),
         lambda x: x[0] * lax.rsqrt((x[0] * x[0]).mean(-1) + EPS),  # along the wrong axis
         lambda x: (x := x[0]) * lax.rsqrt((x * x).mean(-1) + EPS),
         lambda x: (x := jnp.float32(x)) * lax.rsqrt(mean(jnp.float64(x) ** 2) + EPS),
     ],
-    ids=["a moment that is used again", "two slices", "no keepdims", "wider moments"],
+    ids=["a root that is used again", "two slices", "no keepdims", "wider moments"],
 )
 def test_what_a_kernel_would_not_replace_is_left(function):
     with jax.enable_x64(True):
-        assert not explain(fuse(function), X)
+        report = explain(fuse(function), X)
+    assert not report and len(report.missed) == 1
 
 
 def test_plain_jax_stays_plain():
@@ -129,7 +132,7 @@ def test_explain_says_where_it_is_and_what_fuse_would_gain():
     (row,) = explain(lambda x, w: llama(x + x, w), X, ROWS[0])
     assert re.fullmatch(r"spellings\.py:\d+", row.where)
     assert (row.kernels, row.reason) == (False, "written out by hand")
-    assert row.gain == ("kernels", "add", "modulation")
+    assert row.gain == ("kernels", "add")
 
 
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])

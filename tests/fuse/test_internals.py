@@ -25,7 +25,7 @@ def test_every_name_is_that_of_a_primitive():
     mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Explicit,))
 
     def on_mesh(x):
-        vary = jax.shard_map(lambda x: lax.pcast(x, "d", to="varying"), out_specs=jax.P("d"))
+        vary = jax.shard_map(lambda x: lax.psum(x, "d"), out_specs=jax.P("d"))
         return vary(jax.sharding.reshard(x, jax.P()))
 
     with jax.set_mesh(mesh):

@@ -214,7 +214,7 @@ def test_degenerate_programs(function, shape):
 
 @pytest.mark.parametrize(
     ("owner", "method", "norm"),
-    [(matching.Matcher, "after", ln), (arithmetic.Moments, "norm", rms)],
+    [(matching.Matcher, "after", ln), (arithmetic.Reader, "results", rms)],
 )
 def test_a_fault_of_ours_only_warns(monkeypatch, owner, method, norm):
     monkeypatch.setattr(owner, method, lambda *_: 1 / 0)
@@ -250,8 +250,8 @@ def test_an_unrelated_sum_does_not_hide_a_norm():
 
 
 def test_the_work_does_not_grow_with_the_square_of_x_s_consumers(monkeypatch):
-    reads, results = [], arithmetic.Moments.results
-    monkeypatch.setattr(arithmetic.Moments, "results", lambda *a: reads.append(1) or results(*a))
+    reads, results = [], arithmetic.Reader.results
+    monkeypatch.setattr(arithmetic.Reader, "results", lambda *a: reads.append(1) or results(*a))
 
     def work(count):
         reads.clear()

@@ -54,6 +54,7 @@ WRITTEN_OUT = {
     "power": lambda x, w: x * (mean(x * x) + EPS) ** -0.5 * w,
     "weight first": lambda x, w: w * (x - mean(x)) / jnp.sqrt(var(x) + EPS) + w,
     "sum": lambda x, w: x * (1 / jnp.sqrt(EPS + (x**2).sum(-1)[..., None] * (1 / x.shape[-1]))),
+    "another axis": lambda x, w: x * lax.rsqrt((x * x).mean(-2, keepdims=True) + EPS),
     "std": lambda x, w: (x - mean(x)) / x.std(-1, keepdims=True),
     "standardize": lambda x, w: jax.nn.standardize(x, epsilon=EPS) * w,
 }
@@ -71,7 +72,6 @@ NEAR_MISSES = {
     "absolute": lambda x, w: x * lax.rsqrt(mean(abs(x)) + EPS),
     "stopped": lambda x, w: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + EPS),
     "another array": lambda x, w: jnp.sin(x) * lax.rsqrt(mean(x * x) + EPS),
-    "another axis": lambda x, w: x * lax.rsqrt((x * x).mean(-2, keepdims=True) + EPS),
     "mixed axes": lambda x, w: (x - mean(x)) * lax.rsqrt(x.var((-2, -1), keepdims=True) + EPS),
     "misplaced": lambda x, w: x * lax.rsqrt(mean(x * x).swapaxes(-2, -3) + EPS),
     "weighted": lambda x, w: x * lax.rsqrt(mean(x * x * w**2) + EPS),

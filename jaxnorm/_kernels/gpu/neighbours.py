@@ -23,6 +23,7 @@ class Neighbours(NamedTuple):
     # The nearest operation upstream that fixes a layout. Neither holds if none is in sight.
     follows_convolution: bool = False  # one whose result has x's order of axes
     is_row_major: bool = False  # a product, or an argument of the program
+    is_transposed_product: bool = False  # XLA can have a product write its result in any order
     dtype: str = "f32"  # of that convolution, or else of x
     dy_is_stored: bool = False  # whatever takes it, XLA writes it to memory
     dy_is_product: bool = False
@@ -75,6 +76,16 @@ def stored_addends(value: Any) -> tuple[Any, ...]:
     return ()
 
 
+def _before_reshape(operation: Any, places: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Where these axes were, if it only adds or drops axes of size 1, as `vmap` of a layer does."""
+    shapes = operation.result.type.shape, operation.operands[0].type.shape
+    after, before = ([(i, size) for i, size in enumerate(s) if size != 1] for s in shapes)
+    if [size for _, size in after] != [size for _, size in before]:
+        return None
+    moved = {new: old for (new, _), (old, _) in zip(after, before, strict=True)}
+    return tuple(map(moved.__getitem__, places)) if moved.keys() >= {*places} else None
+
+
 def _layout_source(start: Any, axis: int) -> Neighbours | None:
     rank = start.type.rank
     queue = collections.deque([(start, tuple(range(rank)))])  # with where each axis of x is in it
@@ -90,12 +101,16 @@ def _layout_source(start: Any, axis: int) -> Neighbours | None:
             found = Neighbours(follows_convolution=True, dtype=str(value.type.element_type))
             return found if usual == (places[axis], spatial) else None
         if name in ("stablehlo.dot_general", _ARGUMENT):
-            return Neighbours(is_row_major=True) if places == tuple(range(rank)) else None
+            if list(places) == sorted(places):
+                return Neighbours(is_row_major=True)
+            return None if name == _ARGUMENT else Neighbours(is_transposed_product=True)
         if name == "stablehlo.transpose":
             permutation = list(ir.DenseI64ArrayAttr(operation.attributes["permutation"]))
             places = tuple(permutation[place] for place in places)
+        if name == "stablehlo.reshape" and (before := _before_reshape(operation, places)):
+            queue.append((operation.operands[0], before))
         if name not in (None, "stablehlo.reshape", _BROADCAST):
-            alike = (o for o in operation.operands if getattr(o.type, "rank", None) == rank)
+            alike = (o for o in operation.operands if getattr(o.type, "rank", 0) == value.type.rank)
             queue.extend((operand, places) for operand in alike)
     return None
 
@@ -104,7 +119,10 @@ def of(values: Arrays, axis: int) -> Neighbours:
     """`values` are the operands in the program, and `axis` is that of their channels."""
     x: Any = values.x
     sources = (_layout_source(value, axis) for value in values.only("x", "dy").values())
-    source = next(filter(None, sources), Neighbours(dtype=str(x.type.element_type)))
+    found = sorted(filter(None, sources), key=lambda each: each.is_transposed_product)
+    source = found[0] if found else Neighbours()
+    if not source.follows_convolution:
+        source = source._replace(dtype=str(x.type.element_type))
     dy = None if values.dy is None else _producer(values.dy)[0]
     terms = values.only("x", "addend").values()
     return source._replace(

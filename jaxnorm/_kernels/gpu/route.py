@@ -41,6 +41,10 @@ def _for_layer_norm(
 ) -> Route:
     """And for RMS norm."""
     is_free = options.implementation != "native"
+    is_last = convolution_axis(card, neighbours.dtype, arrays.x.ndim) == -1
+    is_in_order = neighbours.is_transposed_product or (neighbours.follows_convolution and is_last)
+    if is_free and options.transposed and not (is_in_order or neighbours.is_row_major):
+        return Route("none", options.axis)  # the transposes would move more than a kernel saves
     own = arrays.only("scale", "bias", "residual", "addend", "dtotal")
     is_bare = not own and not options.activation and op in ("forward", "backward")
     # That is mostly adaLN, whose products XLA fuses with the norm. It also merges the backward's
