@@ -53,7 +53,7 @@ test: build emulator $(VENV)/.has-dev
 ifeq ($(PLUGIN),)
 	$(PYTEST) $(ARGS)
 else
-	if $(BIN)/python -c 'import sys, jaxnorm._cuda as c; sys.exit(c.probe() or None)'; \
+	if $(BIN)/python -c 'from jaxnorm._kernels import loader; loader.load("cuda")'; \
 	then $(PYTEST) $(ARGS); \
 	else $(PYTEST) tests/functions/test_conformance.py -m xla && JAX_PLATFORMS=cpu $(PYTEST) $(ARGS); fi
 endif

@@ -24,6 +24,8 @@ _GRADIENTS = ("dscale", "dbias", "dpre_bias")
 _SUMS = ("grad_sum", "grad_dot", "deviation_sum")
 # A block on each SM of the largest GPUs sums gradients of its own, over at least a few rows.
 _MOST_BLOCKS, _LEAST_ROWS = 192, 8
+# While all their sums take no more than this, L2 holds them, and one row is enough for a block.
+_CACHED_BYTES = 2 << 20
 # Longer sums would drift, so more rows bring more blocks.
 _MOST_ROWS = 128
 
@@ -31,6 +33,14 @@ _MOST_ROWS = 128
 def _span(shape: Shape, axis: int) -> int:
     """How many leading axes it takes to tell apart an array's rows, which start at `axis`."""
     return max((i + 1 for i in range(axis) if shape[i] != 1), default=0)
+
+
+def row_workspace_bytes(spans: int, span: int, positions: int, sum_bytes: int) -> int:
+    """For `spans` sets of parameters, each of `span` samples and with gradients of `sum_bytes`."""
+    part = spans * positions * sum_bytes
+    useful = max(span // _LEAST_ROWS, min(span, _CACHED_BYTES // max(part, 1)))
+    parts = max(min(_MOST_BLOCKS // spans, useful), span // _MOST_ROWS, 1)
+    return parts * part + 16 if part and parts * positions > 1 else 0  # some may go to aligning it
 
 
 class View:
@@ -112,10 +122,8 @@ class RowView:
         """The planner uses as many blocks as it finds room for, so any size from one part works."""
         x, leading = self.x_shape, self._spans["dscale"]
         spans, span = math.prod(x[:leading]), math.prod(x[leading : self.sample_axes])
-        parts = max(min(_MOST_BLOCKS // spans, span // _LEAST_ROWS), span // _MOST_ROWS, 1)
-        parts *= math.prod(x[self.sample_axes : self.axis])
-        size = parts * spans * math.prod(x[self.axis :]) * self._sum_bytes
-        return size + 16 if size and parts > 1 else 0  # the launcher may skip some to align it
+        positions, channels = math.prod(x[self.sample_axes : self.axis]), math.prod(x[self.axis :])
+        return row_workspace_bytes(spans, span, positions, channels * self._sum_bytes)
 
     def full_shape(self, role: str) -> Shape:
         if KINDS[role] is Kind.PER_CHANNEL:

@@ -57,18 +57,24 @@ def cuobjdump(option: str, architecture: int) -> str:
         pytest.skip("cuobjdump and nvdisasm are not installed")
     command = ["cuobjdump", option, f"-arch=sm_{architecture}", file]
     text = subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
-    if "Function" not in text:
+    if "Function" not in text and ".entry" not in text:
         pytest.skip(f"the kernels were not built for sm_{architecture}")
     return text
 
 
+def kernel_of(text: str) -> Kernel:
+    """From its symbol, with which the text begins."""
+    names = r"(?:Stream|OnChip|Merge|Register|Row)[A-Za-z]+?"
+    symbol = rf"({names})I(?:\w*?FlavorI)?({'|'.join(TYPES)})(?:L\w*?FormE(\d))?E"
+    name, dtype, form = re.search(symbol, text.split()[0]).groups()
+    return Kernel(name, TYPES[dtype], form and FORMS[int(form)])
+
+
 def parse(disassembly: str) -> dict[Kernel, Code]:
-    symbol = rf"((?:Stream|OnChip|Merge|Row)[A-Za-z]+?)I(?:\w*?FlavorI)?({'|'.join(TYPES)})"
     line = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+)([^;]*);")
     kernels = {}
     for text in disassembly.split("Function : ")[1:]:
-        name, dtype, form = re.search(symbol + r"(?:L\w*?FormE(\d))?E", text.split()[0]).groups()
-        kernels[Kernel(name, TYPES[dtype], form and FORMS[int(form)])] = [
+        kernels[kernel_of(text)] = [
             # One that never runs still takes its turn.
             Instruction(
                 int(address, 16), bool(guard), "NOP" if "!PT" in guard else opcode, operands

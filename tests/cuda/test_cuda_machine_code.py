@@ -2,6 +2,8 @@
 
 import re
 
+import budgets
+import emulator
 import jax.numpy as jnp
 import machine_code
 import numpy as np
@@ -26,8 +28,7 @@ WALKS = {
 }
 # How many arrays like x each moves: alone, and with a residual and signs.
 ARRAYS = dict(zip(WALKS, [(2, 3), (3, 4), (1, 1), (2, 3), (2, 2), (3, 4)], strict=True))
-# How many arrays like x each moves, with no add, and its walks over a row.
-ROWS = {"RowForward": (2, 3), "RowBackward": (3, 4)}
+ROWS = ("RowForward", "RowBackward")
 PLAIN = [
     pytest.param(Kernel(name, dtype, "plain"), id=f"{name}-{dtype}")
     for dtype in ("bfloat16", "float16", "float32")
@@ -80,31 +81,14 @@ def test_the_pass_that_adds_two_gradients_is_within_the_budget(dtype):
     assert instructions <= budget
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("name", ROWS)
-def test_all_the_walks_over_a_row_are_within_the_budget(name, dtype):
-    kernel = Kernel(name, dtype, "plain")
-    code = kernels(90)[kernel]
-    arrays, passes = ROWS[name]
-
-    def longest(loop):
-        return max(turn.instructions for turn in machine_code.turns(loop))
-
-    # Any loops after these add up a block's sums, once for all its rows.
-    walks = machine_code.loops(code, "LDS.128", "F")[:passes]
-    assert len(walks) == passes and has(walks[-1], STORE)
-    copies = (arrays - 1) * max(map(longest, machine_code.loops(code, COPY)))
-    instructions = sum(map(longest, walks)) + copies
-    budget = INSTRUCTIONS_PER_BYTE * 16 * arrays
-    print(*kernel[:2], f"rows: {instructions / lanes(kernel):.1f} of {budget // lanes(kernel)}")
-    assert instructions <= budget
-
-
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_vector_kernels_load_and_store_16_bytes(architecture):
     vector = {k: code for k, code in kernels(architecture).items() if k.form in ("vector", "plain")}
     assert len(vector) == (len(WALKS) + len(ROWS)) * (4 + 3)  # float64 has no plain form
     for kernel, code in vector.items():
+        if kernel.name.startswith("Register"):
+            assert has(code, "LDG.E.128") and has(code, STORE), kernel
+            continue
         if architecture >= 80:
             assert has(code, COPY), kernel
         else:
@@ -116,7 +100,7 @@ def test_vector_kernels_load_and_store_16_bytes(architecture):
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_signs_and_the_parts_of_a_merge_load_several_at_a_time(architecture):
     for kernel, code in kernels(architecture).items():
-        if "Backward" in kernel.name and kernel.form == "plain" and kernel.name not in ROWS:
+        if "Backward" in kernel.name and kernel.form == "plain" and "Row" not in kernel.name:
             assert loads_in_flight(code, "LDG.E.U8") >= 4, kernel
         elif kernel.name == "MergeMoments" or kernel[:2] == ("MergeSums", "float32"):
             assert loads_in_flight(code, "LDG.") >= 4, kernel
@@ -130,12 +114,23 @@ def test_no_kernel_uses_local_memory_or_atomics(architecture):
         assert not opcodes & {"LDL", "STL", "ATOM", "ATOMG", "ATOMS", "RED", "REDG"}, kernel
 
 
+def assumed_registers(kernel: Kernel) -> int:
+    if "Row" in kernel.name:  # these are their launch bounds'
+        return 168 if "Backward" in kernel.name else 128
+    op = next(op for op, name in budgets.NAMES.items() if name == kernel.name)
+    shape, itemsize = (4, 64, 64, 1, 1, 1), jnp.dtype(kernel.dtype).itemsize
+    return emulator.planned(op, shape, itemsize, tier=emulator.TIERS["block"])[0].registers
+
+
+@emulator.required
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_kernels_take_only_the_resources_that_the_planner_assumes(architecture):
     pattern = r"REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)"
     usage = np.array(re.findall(pattern, machine_code.cuobjdump("-res-usage", architecture)), int)
     assert len(usage) == len(kernels(architecture))
-    registers, stack, shared, local = usage.max(axis=0)
-    assert registers <= 128
+    for kernel, (registers, *_) in zip(kernels(architecture), usage, strict=True):
+        if kernel.form == "plain":
+            assert registers <= assumed_registers(kernel), kernel
+    _, stack, shared, local = usage.max(axis=0)
     assert stack == local == 0
     assert shared <= 1024 * (architecture >= 80)  # what the system reserves: none is static

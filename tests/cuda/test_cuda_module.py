@@ -31,12 +31,12 @@ def test_each_operation_has_both_stages():
 
 def test_the_probe_answers_with_or_without_a_driver():
     if loader.cuda_devices():
-        assert _cuda.probe() == ""
+        assert _cuda.probe([0]) == ""
         return
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        assert _cuda.probe() == "no NVIDIA driver is installed"
+        assert _cuda.probe([0]) == "no NVIDIA driver is installed"
     else:
         pytest.skip("there is a driver, but JAX has no GPU")
 

@@ -1,6 +1,7 @@
 """Plans for real devices and real sizes. Only the last test runs kernels, on a few blocks."""
 
 import dataclasses
+import itertools
 import json
 import math
 import mmap
@@ -11,21 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from emulator import OPS, TIERS, Settings, pretending
+from emulator import CARDS, OPS, TIERS, Settings, pretending
 from kernel_cases import STATISTICS, Case, call, draw, expected
 from oracle import assert_within
 
 pytestmark = [emulator.required, pytest.mark.jax_independent]
 
 KB = 1024
-# SM counts from NVIDIA's data sheets; shared memory from the CUDA programming guide.
-DEVICES = {
-    "T4": dataclasses.replace(emulator.T4, sms=40),
-    "A100": Settings(108, 163 * KB, 164 * KB, architecture=80),
-    "L4": Settings(58, 99 * KB, 100 * KB, architecture=89),
-    "H100": Settings(132, 227 * KB, 228 * KB, architecture=90),
-    "B200": Settings(148, 227 * KB, 228 * KB, architecture=100),
-}
 
 # samples, outer, channels, inner, pool, group
 MODELS = {
@@ -84,9 +77,9 @@ def problems(shape):
         yield op, 2, heavy | {"aligned": False}
 
 
-@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("name", CARDS)
 def test_every_plan_is_within_the_limits_and_fills_the_device(name):
-    device = DEVICES[name]
+    device = CARDS[name]
     with pretending(device):
         for shape in SHAPES:
             for op, itemsize, options in problems(shape):
@@ -118,46 +111,50 @@ def test_the_workspace_is_a_small_fraction_of_a_large_input(itemsize):
 
 @pytest.mark.parametrize(
     ("model", "tier"),
-    [("UNet, deep", "block"), ("UNet", "cluster"), ("MLP", "cluster"), ("VAE", "streaming")],
+    [("UNet, deep", "block"), ("wide 1-D", "cluster"), ("MLP", "cluster"), ("VAE", "streaming")],
 )
 @pytest.mark.parametrize("op", ["forward", "backward"])
 def test_an_h100_reads_once_what_it_can_hold(op, model, tier):
-    with pretending(DEVICES["H100"]):
+    with pretending(CARDS["H100"]):
         chosen = emulator.planned(op, MODELS[model], itemsize=2)[0]
     assert (chosen.tier, chosen.vector_bytes) == (tier, 16)
 
 
-def busy_share(launch: emulator.Pass) -> float:
-    """Of an H100's places for blocks over all waves; 1 for a single wave."""
-    resident = min(228 * KB // (launch.shared_bytes + KB), 512 // launch.threads)
-    usable = {1: 132, 2: 132, 4: 128, 8: 120}[launch.cluster]
-    waves = math.ceil(launch.blocks / (usable * resident))
-    return 1 if waves == 1 else launch.blocks / (waves * 132 * resident)
+RESNET_50 = [(112, 64), (56, 64), (56, 128), (56, 256), (28, 128), (28, 256), (28, 512)]
+RESNET_50 += [(14, 256), (14, 512), (14, 1024), (7, 512), (7, 2048)]
 
 
-@pytest.mark.parametrize("op", ["forward", "backward"])
-def test_an_h100_does_not_idle_through_a_last_wave(op):
-    with pretending(DEVICES["H100"]):
-        # 128 blocks that each fill an SM are two waves in clusters of 8, and one in clusters of 4.
-        chosen = emulator.planned(op, MODELS["ResNet, last stage"], itemsize=2)[0]
-        assert (chosen.tier, busy_share(chosen)) == ("cluster", 1)
-        large = [
-            (shape, emulator.planned(op, shape, itemsize)[0])
-            for shape in SHAPES
-            for itemsize in (2, 4)
-            if math.prod(shape[:4]) * itemsize > 16e6
+@pytest.mark.parametrize("name", ["T4", "A100", "H100"])
+def test_no_layer_of_resnet_50_ends_on_a_wave_that_is_under_half_full(name):
+    choices = RESNET_50, (64, 256), (2, 4), ("forward", "backward")
+    with pretending(card := CARDS[name]):
+        for (side, channels), batch, itemsize, op in itertools.product(*choices):
+            passes = emulator.planned(op, (1, batch * side**2, channels, 1, 1, 1), itemsize)
+            for launch in (each for each in passes if each.tier == passes[0].tier):
+                last = (launch.blocks - 1) % launch.wave + 1
+                is_alone = last == launch.blocks
+                assert 2 * last >= (card.sms if is_alone else launch.wave), launch
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_on_chip_blocks_that_take_turns_overlap(name):
+    with pretending(card := CARDS[name]):
+        plans = [
+            emulator.planned(op, shape, itemsize)
+            for shape, itemsize, op in itertools.product(SHAPES, (2, 4), ("forward", "backward"))
         ]
-    on_chip = [(shape, launch) for shape, launch in large if launch.tier != "streaming"]
+    # Where statistics are tiny, nothing can stream.
+    on_chip = [plan[0] for plan in plans if plan[0].tier != plan[-1].tier == "streaming"]
     assert len(on_chip) > 20
-    for shape, launch in on_chip:
-        assert busy_share(launch) >= 2 / 3, (shape, launch)
+    for launch in on_chip:
+        assert launch.blocks <= launch.wave or launch.wave > card.sms, launch
 
 
-@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("name", CARDS)
 def test_the_workspaces_that_exported_programs_hold_still_serve(name):
     """Each row has a shape, and the bytes that commit 480b85b asks for it in half precision."""
     rows = json.loads(pathlib.Path(__file__).with_name("exported_workspaces.json").read_text())
-    with pretending(DEVICES[name]):
+    with pretending(CARDS[name]):
         for shape, sizes in rows:
             for op, itemsize, options in problems(shape):
                 # The launcher may skip some bytes to align it.

@@ -32,7 +32,7 @@ def launches(trial, settings):
         (110000, Settings(), ["cluster", "cluster"]),
         (110000, Settings(largest_cluster=1), ["streaming", "streaming"]),
         (110000, Settings(ptx=80), ["streaming", "streaming"]),
-        (4096, Settings(refuses_opt_in=True), ["cluster", "cluster"]),
+        (16384, Settings(refuses_opt_in=True), ["cluster", "cluster"]),
         (500000, Settings(), ["streaming", "streaming"]),
         (768, T4, ["block", "block"]),
         (8192, T4, ["block", "streaming"]),

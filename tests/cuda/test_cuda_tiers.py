@@ -105,7 +105,7 @@ def test_the_largest_slab_of_a_tier_and_the_next_larger(case_of, tier, next_tier
         (Settings(architecture=80), SMALL, "cluster", "streaming"),
         (Settings(ptx=80), SMALL, "cluster", "streaming"),
         (Settings(largest_cluster=1), SMALL, "cluster", "streaming"),
-        (Settings(refuses_opt_in=True), NEEDS_OPT_IN, "block", "streaming"),
+        (Settings(refuses_opt_in=True, largest_cluster=1), NEEDS_OPT_IN, "block", "streaming"),
     ],
     ids=["no clusters", "built without clusters", "no room for a cluster", "no opt-in"],
 )

@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import pytest
 
+from jaxnorm._core.activations import ACTIVATIONS
 from jaxnorm._core.options import Backend, Op
 from jaxnorm._kernels import loader
+from jaxnorm._kernels.flattening import row_workspace_bytes
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 LIBRARY = ROOT / "build/emulator/libemulator.so"
@@ -51,6 +53,14 @@ class Settings:
 
 
 T4 = Settings(4, 64 * 1024, 64 * 1024, architecture=75, ptx=75)
+# SM counts from NVIDIA's data sheets; shared memory from the CUDA programming guide.
+CARDS = {
+    "T4": dataclasses.replace(T4, sms=40),
+    "A100": Settings(108, 163 << 10, 164 << 10, architecture=80),
+    "L4": Settings(58, 99 << 10, 100 << 10, architecture=89),
+    "H100": Settings(132, 227 << 10, 228 << 10, architecture=90),
+    "B200": Settings(148, 227 << 10, 228 << 10, architecture=100),
+}
 
 
 class Launch(typing.NamedTuple):
@@ -61,6 +71,18 @@ class Launch(typing.NamedTuple):
     cluster: int
     shared_bytes: int
     global_bytes: int  # that its threads read and wrote
+
+
+class Described(typing.NamedTuple):
+    """A launch that was not run."""
+
+    kernel: str
+    form: str
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+    argument: str  # its bytes, as 0x...
 
 
 class Pass(typing.NamedTuple):
@@ -77,6 +99,8 @@ class Pass(typing.NamedTuple):
     steps: int
     rounds: int
     contiguous_bytes: int
+    wave: int  # blocks that run at once
+    registers: int  # that the planner assumes
 
 
 def _integers(values: Sequence[int]) -> ctypes.Array:
@@ -98,7 +122,7 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(LIBRARY))
     library.emulator_handler.restype = ctypes.c_void_p
     library.emulator_workspace_bytes.restype = ctypes.c_int64
-    for name in ("take_log", "last_tier", "probe", "plans"):
+    for name in ("take_log", "last_tier", "probe", "plans", "describe"):
         getattr(library, f"emulator_{name}").restype = ctypes.c_char_p
     _configure(library, Settings())
     for ordinal, op in enumerate(OPS):
@@ -199,3 +223,25 @@ def planned(
     )
     text = _library().emulator_plans(ordinal, _integers(shape), _integers(options), tier)
     return _records(Pass, text)
+
+
+def described(
+    op: str,
+    shape: Sequence[int],
+    dtype: str,
+    activation: str | None,
+    rows: int,
+    residual: bool,
+    add: bool,
+    span: int,
+) -> list[Described]:
+    """The launches of a usual "forward" or "backward" with a scale, of any size. Nothing runs."""
+    ordinal, code = OPS.index(op), ACTIVATIONS[activation].code if activation else 0
+    kind = ["float32", "bfloat16", "float16"].index(dtype)
+    if rows:
+        spans, sums = shape[0] // span, shape[2] * (3 - rows) * 4
+        size = row_workspace_bytes(spans, span, 1, sums) * ordinal
+    else:
+        size = workspace_bytes(ordinal, 2 if kind else 4, *shape)
+    options = _integers([kind, code, rows, residual, add, span, size])
+    return _records(Described, _library().emulator_describe(ordinal, _integers(shape), options))

@@ -129,7 +129,39 @@ EMULATOR_EXPORT const char* emulator_last_tier(int op) {
 }
 
 EMULATOR_EXPORT const char* emulator_probe(int machine_code, int ptx, int toolkit) {
-  return Keep(Probe({{machine_code}, ptx, toolkit}));
+  return Keep(Probe({{machine_code}, ptx, toolkit}, {0}));
+}
+
+// One line for each launch. See `described` in __init__.py for the options.
+EMULATOR_EXPORT const char* emulator_describe(int op, const int64_t* shape,
+                                              const int64_t* options) {
+  void* const array = reinterpret_cast<void*>(1 << 20);  // aligned, and never touched
+  const bool residual = options[3], add = options[4];
+  Call call{Op(op), ShapeAt(shape), Type(options[0]), Activation(options[1]),
+            0.01,   1e-5,           Rows(options[2])};
+  const bool has_bias = call.rows != Rows::kUncentered;
+  call.x = call.workspace = array;
+  call.workspace_bytes = options[6];
+  call.scale = {array, options[5]};
+  if (has_bias) call.bias = call.scale;
+  if (call.rows == Rows::kNo) call.count = call.mean = call.var = call.mean_error = array;
+  if (residual) call.signs = static_cast<uint8_t*>(array);
+  if (call.op == Op::kForward) {
+    call.y = array;
+    if (residual) call.residual = array;
+    if (add) call.addend = call.total = array;
+  } else {
+    call.dy = call.dx = call.dscale = array;
+    call.grad_span = options[5];
+    if (has_bias) call.dbias = array;
+    if (residual) call.dresidual = array;
+    if (add) call.dtotal = array;
+  }
+  std::string text;
+  Stream describing{&text, {}};
+  const std::string error =
+      LoadKernels() + Launch(call, reinterpret_cast<cudaStream_t>(&describing));
+  return Keep(text + error);
 }
 
 // One line for each pass of each plan. `options` are Problem's fields from itemsize on.
@@ -148,7 +180,8 @@ EMULATOR_EXPORT const char* emulator_plans(int op, const int64_t* shape, const i
       for (int64_t field : std::initializer_list<int64_t>{
                tiling.layout.vector * problem.itemsize, tiling.Blocks(), tiling.threads,
                tiling.cluster, pass.shared.bytes, pass.workspace.bytes, tiling.steps, tiling.rounds,
-               ContiguousBytes(problem, tiling)}) {
+               ContiguousBytes(problem, tiling), WaveBlocks(problem, device, pass),
+               jaxnorm::cuda::Registers(pass.kernel, problem.itemsize)}) {
         text += " " + std::to_string(field);
       }
       text += "\n";

@@ -26,7 +26,8 @@ struct Range {
 
 // What a cudaStream_t points to.
 struct Stream {
-  std::vector<Range> arrays;  // all the global memory that there is
+  std::string* descriptions = nullptr;  // if set, launches are only described here
+  std::vector<Range> arrays;            // all the global memory that there is
 };
 
 struct Grid {

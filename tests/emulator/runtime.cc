@@ -32,6 +32,7 @@ struct Kernel {
   std::string name;
   int vector_bytes;      // 0 for a merge
   unsigned max_threads;  // its launch bound
+  Form form = Form::kScalar;
 };
 
 std::map<const void*, Kernel> FindKernels() {
@@ -45,8 +46,11 @@ std::map<const void*, Kernel> FindKernels() {
     add(MergeSumsKernel(type), {"merge_sums", 0, kMergeThreads});
     for (Form form : {Form::kScalar, Form::kVector, Form::kPlain}) {
       const int bytes = form == Form::kScalar ? itemsize : kVectorBytes;
-      add(RowForwardKernel(type, form), {"row_forward", bytes, kRowThreads});
-      add(RowBackwardKernel(type, form), {"row_backward", bytes, kRowThreads});
+      add(RowForwardKernel(type, form), {"row_forward", bytes, kRowThreads, form});
+      add(RowBackwardKernel(type, form),
+          {"row_backward", bytes,
+           unsigned(form == Form::kPlain && itemsize < 8 ? kRegisterBackwardThreads : kRowThreads),
+           form});
     }
     for (int i = 0; i < kOpCount; ++i) {
       const Op op = static_cast<Op>(i);
@@ -55,7 +59,7 @@ std::map<const void*, Kernel> FindKernels() {
       for (Form form : {Form::kScalar, Form::kVector, Form::kPlain}) {
         add((forward ? ForwardKernel : BackwardKernel)(op, type, form),
             {OpName(op), form == Form::kScalar ? itemsize : kVectorBytes,
-             unsigned(on_chip ? kOnChipThreads : kStreamingThreads)});
+             unsigned(on_chip ? kOnChipThreads : kStreamingThreads), form});
       }
     }
   }
@@ -107,6 +111,25 @@ cudaError_t CheckLimits(const cudaLaunchConfig_t& config, const void* function,
 const Kernel& KernelAt(const void* function) {
   static const auto kernels = FindKernels();
   return kernels.at(function);
+}
+
+bool IsOnRows(const Kernel& kernel) { return kernel.name.find("row_") != std::string::npos; }
+
+std::string Description(const Kernel& kernel, const cudaLaunchConfig_t& config,
+                        const void* argument) {
+  constexpr const char* kForms[] = {"scalar", "vector", "plain"};
+  std::string line = kernel.name + " " + kForms[int(kernel.form)];
+  for (size_t field : {size_t{config.gridDim.x}, size_t{config.blockDim.x},
+                       size_t{ClusterSize(config)}, config.dynamicSmemBytes}) {
+    line += " " + std::to_string(field);
+  }
+  line += " 0x";
+  const size_t size = IsOnRows(kernel) ? sizeof(RowWork) : kernel.vector_bytes ? sizeof(Work) : 0;
+  for (size_t i = 0; i < size; ++i) {
+    const unsigned byte = static_cast<const unsigned char*>(argument)[i];
+    line += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
+  }
+  return line + "\n";
 }
 
 void Log(const Kernel& kernel, const Grid& grid, const Outcome& outcome) {
@@ -161,9 +184,14 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   if (const cudaError_t error = CheckLimits(*config, function, kernel)) return error;
   if (ClusterSize(*config) > settings.largest_cluster) return cudaErrorLaunchOutOfResources;
 
+  if (std::string* text = reinterpret_cast<const Stream*>(config->stream)->descriptions) {
+    *text += Description(kernel, *config, arguments[0]);
+    return cudaSuccess;
+  }
+
   auto call = [&] {
     void* address = const_cast<void*>(function);
-    if (kernel.name.rfind("row_", 0) == 0) {
+    if (IsOnRows(kernel)) {
       reinterpret_cast<RowKernel>(address)(*static_cast<const RowWork*>(arguments[0]));
     } else if (kernel.vector_bytes > 0) {
       reinterpret_cast<TileKernel>(address)(*static_cast<const Work*>(arguments[0]));
@@ -227,11 +255,6 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 
 cudaError_t cudaGetDevice(int* device) {
   *device = emulator::ordinal;
-  return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
   return cudaSuccess;
 }
 

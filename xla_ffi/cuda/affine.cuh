@@ -8,11 +8,6 @@
 namespace jaxnorm::cuda {
 
 template <typename R>
-struct Statistic {
-  R count, mean, mean_error, var;
-};
-
-template <typename R>
 JAXNORM_DEVICE R ReadOr(const void* array, int64_t index, R absent) {
   return array ? Read<R>(array, index) : absent;
 }
@@ -28,47 +23,62 @@ template <typename R>
 JAXNORM_DEVICE R ParameterAt(const Call& call, const Parameter& parameter, const Cell& cell,
                              R absent) {
   if (!parameter.data) return absent;
-  return Read<R>(parameter.data, cell.sample / parameter.span * call.shape.channels + cell.channel);
+  return Read<R>(parameter.data,
+                 Quotient(cell.sample, parameter.span) * call.shape.channels + cell.channel);
 }
 
 template <typename W>
-JAXNORM_DEVICE auto* CoefficientTable(const W& walker) {
-  return Shared<Coefficients<typename W::Value>>(walker.work.shared.coefficients);
+JAXNORM_DEVICE auto& CoefficientsOf(const W& walker, unsigned cell) {
+  using Entry = Coefficients<typename W::Value>;
+  return *Shared<Entry>(walker.work.shared.coefficients + CoefficientsOffset(cell, sizeof(Entry)));
 }
 
-// Fills in each cell's affine map, from statistic_of(index, cell). It ends with a barrier.
-template <typename W, typename StatisticOf>
-JAXNORM_DEVICE void PrepareAffine(const W& walker, StatisticOf statistic_of) {
+// Leaves each cell's parameters where its map will be, so that they load while x does.
+template <typename W>
+JAXNORM_DEVICE void FetchParameters(const W& walker, int index, const Cell& cell) {
   using R = typename W::Value;
   const Call& call = walker.work.call;
+  CoefficientsOf(walker, index).affine = {ParameterAt(call, call.pre_bias, cell, R(0)),
+                                          ParameterAt(call, call.scale, cell, R(1)),
+                                          ParameterAt(call, call.bias, cell, R(0)), 0};
+}
+
+// Makes a cell's affine map of what FetchParameters left.
+template <typename W, typename R = typename W::Value>
+JAXNORM_DEVICE void PrepareAffine(const W& walker, int index, const Statistic<R>& statistic) {
+  Coefficients<R>& coefficients = CoefficientsOf(walker, index);
+  const auto [pre_bias, scale, bias, unused] = coefficients.affine;
+  const R inv_std = InverseStd(statistic.count, statistic.var, R(walker.work.call.epsilon));
+  coefficients.inv_std = inv_std;
+  coefficients.affine =
+      MakeAffine(statistic.mean, statistic.mean_error, inv_std, scale, bias, pre_bias);
+}
+
+// It ends with a barrier.
+template <typename W>
+JAXNORM_DEVICE void PrepareGivenAffines(const W& walker) {
   walker.ForEachCell([&](int index, const Cell& cell) {
-    const R scale = ParameterAt(call, call.scale, cell, R(1));
-    const R bias = ParameterAt(call, call.bias, cell, R(0));
-    const R pre_bias = ParameterAt(call, call.pre_bias, cell, R(0));
-    const Statistic<R> statistic = statistic_of(index, cell);
-    Coefficients<R>& coefficients = CoefficientTable(walker)[index];
-    coefficients.inv_std = InverseStd(statistic.count, statistic.var, R(call.epsilon));
-    coefficients.affine = MakeAffine(statistic.mean, statistic.mean_error, coefficients.inv_std,
-                                     scale, bias, pre_bias);
+    const auto statistic = GivenStatistic<typename W::Value>(walker.work.call, cell);
+    FetchParameters(walker, index, cell);
+    PrepareAffine(walker, index, statistic);
   });
   __syncthreads();
 }
 
-template <typename W>
-JAXNORM_DEVICE void PrepareGivenAffine(const W& walker) {
-  PrepareAffine(walker, [&](int, const Cell& cell) {
-    return GivenStatistic<typename W::Value>(walker.work.call, cell);
-  });
-}
-
-// Each lane's pick(coefficients of its cell), to keep in registers.
+// Each lane's pick(coefficients of its cell), to keep in registers. A thread with no steps gets
+// anything at all.
 template <typename W, typename Pick>
 JAXNORM_DEVICE auto LaneCoefficients(const W& walker, Pick pick) {
-  const auto* table = CoefficientTable(walker);
-  Array<decltype(pick(*table)), W::kLanes> lanes{};
-  if (walker.seat.steps > 0) {
-    walker.ForEachLane(
-        [&](int k, const Lane& lane) { lanes[k] = pick(table[walker.CellIndex(lane)]); });
+  Array<decltype(pick(CoefficientsOf(walker, 0))), W::kLanes> lanes{};
+  if constexpr (W::kPlain) {  // its cells are one, or lie between two of the table's gaps
+    const auto* first = &CoefficientsOf(walker, walker.CellIndex(walker.seat.first));
+    const int stride = !walker.work.tiling.layout.runs;
+#pragma unroll
+    for (int k = 0; k < W::kLanes; ++k) lanes[k] = pick(first[k * stride]);
+  } else {
+    walker.ForEachLane([&](int k, const Lane& lane) {
+      lanes[k] = pick(CoefficientsOf(walker, walker.CellIndex(lane)));
+    });
   }
   return lanes;
 }

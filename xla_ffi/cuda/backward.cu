@@ -57,11 +57,12 @@ JAXNORM_DEVICE void WriteSummedDy(const W& walker, const Step& step) {
 // Sums over each cell's lanes and calls put(cell, total).
 template <typename Entry, typename W, typename Put>
 JAXNORM_DEVICE void SumCells(const W& walker, const Array<Entry, W::kLanes>& lanes, Put put) {
-  const Entry* table = walker.Tabulate(lanes);
   const int per_cell = walker.work.tiling.LanesPerCell();
-  Reduce<Entry>(
-      walker.work.tiling.Cells(), per_cell, walker.work.shared.warps,
-      [&](int cell, int lane) { return table[cell * per_cell + lane]; }, put);
+  walker.Tabulate(lanes, /*by_statistics=*/false, [&](const Entry* table) {
+    Reduce<Entry, kTableLoads>(
+        walker.work.tiling.Cells(), per_cell, walker.work.shared.warps,
+        [&](int cell, int lane) { return table[cell * per_cell + lane]; }, put);
+  });
 }
 
 // Sums value_of(cell) over the samples that share a row of gradients, and calls
@@ -81,7 +82,8 @@ JAXNORM_DEVICE void SumRows(const W& walker, ValueOf value_of, Put put) {
         const Cell cell = cell_at(first);
         if (!cell.exists) return;
         const int64_t row =
-            (walker.tile.gradient_part * call.shape.samples + cell.sample) / call.grad_span;
+            walker.tile.gradient_part * Quotient(call.shape.samples, call.grad_span) +
+            Quotient(cell.sample, call.grad_span);
         put(row * call.shape.channels + cell.channel, total);
       });
 }
@@ -123,18 +125,18 @@ JAXNORM_DEVICE void TakeSums(W& walker, int round) {
     }
   });
 
-  const Coefficients<R>* coefficients = CoefficientTable(walker);
   GradSums<R>* cells = Shared<GradSums<R>>(work.shared.cells);
   SumCells(walker, lanes, [&](int cell, GradSums<R> total) {
     if (!CellOf(work.tiling, walker.tile, cell).exists) return;
-    const Sums<R> sums =
-        WithoutCenterError<R>({total.sum, total.dot, 0}, coefficients[cell].affine.center_error, 0);
+    const Sums<R> sums = WithoutCenterError<R>({total.sum, total.dot, 0},
+                                               CoefficientsOf(walker, cell).affine.center_error, 0);
     cells[cell] = {sums.grad_sum, sums.grad_dot};
   });
   SumRows<GradSums<R>>(
       walker,
       [&](int cell) {
-        const R factor = work.call.op == Op::kBackward ? coefficients[cell].inv_std : R(1);
+        const R factor =
+            work.call.op == Op::kBackward ? CoefficientsOf(walker, cell).inv_std : R(1);
         return GradSums<R>{cells[cell].sum, cells[cell].dot * factor};
       },
       [&](int64_t index, GradSums<R> total) {
@@ -149,12 +151,12 @@ JAXNORM_DEVICE void SumStatistics(const W& walker, Put put) {
   using R = typename W::Value;
   const Work& work = walker.work;
   Reduce<GradSums<R>>(
-      work.tiling.Statistics(), work.tiling.Members(1), work.shared.warps,
+      work.tiling.statistics, work.tiling.Members(), work.shared.warps,
       [&](int statistic, int member) {
-        const int cell = work.tiling.Member(statistic, member, 1);
+        const int cell = work.tiling.Member(statistic, member);
         if (!CellOf(work.tiling, walker.tile, cell).exists) return GradSums<R>{};
         const GradSums<R> sums = Shared<GradSums<R>>(work.shared.cells)[cell];
-        const R gain = CoefficientTable(walker)[cell].affine.gain;
+        const R gain = CoefficientsOf(walker, cell).affine.gain;
         return GradSums<R>{gain * sums.sum, gain * sums.dot};
       },
       put);
@@ -184,7 +186,7 @@ JAXNORM_DEVICE void PrepareCorrection(const W& walker, GainedOf gained_of) {
   using R = typename W::Value;
   const Call& call = walker.work.call;
   walker.ForEachCell([&](int index, const Cell& cell) {
-    Coefficients<R>& coefficients = CoefficientTable(walker)[index];
+    Coefficients<R>& coefficients = CoefficientsOf(walker, index);
     const int64_t statistic = StatisticIndex(call.shape, cell);
     const auto gained = call.op == Op::kBackward ? gained_of(index, statistic) : GradSums<R>{};
     auto or_zero = [&](const void* array) { return ReadOr(array, statistic, R(0)); };
@@ -231,7 +233,7 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
 #pragma unroll 1
   for (int round = 0; round < work.tiling.rounds; ++round) {
     Walker<F, Op::kBackwardReduce> walker(work, round);
-    PrepareGivenAffine(walker);
+    PrepareGivenAffines(walker);
     TakeSums(walker, round);
     if (work.call.deviation_sum) SumDeviations(walker);
     if (!work.statistic_parts) continue;
@@ -256,7 +258,7 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
   for (int round = 0; round < work.tiling.rounds; ++round) {
     if (round > 0) __syncthreads();  // the last round's coefficients have been read
     Walker<F, Op::kBackwardApply> walker(work, round);
-    PrepareGivenAffine(walker);
+    PrepareGivenAffines(walker);
     PrepareCorrection(walker, [&](int, int64_t statistic) {
       return Read<GradSums<typename F::Value>>(work.statistic_totals, statistic);
     });
@@ -272,7 +274,7 @@ __global__ void __launch_bounds__(kOnChipThreads, 1)
   for (int round = 0; round < work.tiling.rounds; ++round) {
     if (round > 0) __syncthreads();  // the last round's coefficients have been read
     Walker<F, Op::kBackward> walker(work, round);
-    PrepareGivenAffine(walker);
+    PrepareGivenAffines(walker);
     TakeSums(walker, round);
     SumStatistics(walker, [&](int statistic, Total gained) {
       Shared<Total>(work.shared.statistics)[statistic] = gained;

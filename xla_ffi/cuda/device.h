@@ -1,7 +1,7 @@
 // What the planner knows of a GPU.
 #pragma once
 
-#include "xla_ffi/formulas.h"
+#include "xla_ffi/call.h"
 
 namespace jaxnorm::cuda {
 
@@ -18,6 +18,16 @@ struct Device {
 
   // What the driver keeps of an SM's shared memory for each block.
   constexpr int ReservedSharedBytes() const { return architecture >= 80 ? 1 << 10 : 0; }
+
+  // How many such blocks an SM holds at once.
+  constexpr int ResidentBlocks(int threads, int registers, int shared_bytes) const {
+    const bool is_small = shared_per_sm <= 100 << 10;
+    const int most_threads = architecture < 80 ? 1024 : is_small ? 1536 : 2048;
+    // Each of an SM's four schedulers has 512 registers for each lane.
+    const int by_registers = 4 * (512 / registers) * 32 / threads;
+    const int by_memory = shared_per_sm / (RoundUp(shared_bytes, 256) + ReservedSharedBytes());
+    return Smaller(Smaller(by_registers, by_memory), Smaller(most_threads / threads, 16));
+  }
 
   // A cluster must lie within one GPC, a group of 16 to 18 SMs or fewer, whose last few SMs then
   // stay idle. The groups differ from card to card of one model, but the plans must not, so this

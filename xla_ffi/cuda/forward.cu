@@ -28,8 +28,7 @@ struct RunningMoments {
 
   JAXNORM_DEVICE Moments<R> Total(R count) const {
     const R offset = Offset(count);
-    const R total = squares + (recent_squares - sum * offset);
-    return {count, pivot, offset, CheckedVariance(total)};
+    return {count, pivot, offset, squares + (recent_squares - sum * offset)};
   }
 };
 
@@ -72,7 +71,7 @@ JAXNORM_DEVICE auto LaneMoments(W& walker) {
   for (int k = 0; k < V; ++k) totals[k] = lanes[k].Total(counts[k % kCounts]);
   const Call& call = walker.work.call;
   if (call.pre_bias.data && walker.seat.steps > 0) {
-    const int64_t row = (walker.tile.sample + walker.seat.sample) / call.pre_bias.span;
+    const int64_t row = Quotient(walker.tile.sample + walker.seat.sample, call.pre_bias.span);
     const int64_t first = row * call.shape.channels + walker.tile.channel;
     walker.ForEachLane([&](int k, const Lane& lane) {
       totals[k] = Shifted(totals[k], Read<R>(call.pre_bias.data, first + lane.channel));
@@ -81,29 +80,24 @@ JAXNORM_DEVICE auto LaneMoments(W& walker) {
   return totals;
 }
 
-// Calls put(statistic, Moments) with this block's share of each. It ends with a barrier.
+// Calls put(statistic, Moments) with this block's share of each, which a barrier follows.
 template <typename W, typename Put>
 JAXNORM_DEVICE void TakeMoments(W& walker, Put put) {
   using R = typename W::Value;
   const Tiling& tiling = walker.work.tiling;
-  const Moments<R>* table = walker.Tabulate(LaneMoments(walker));
-  const int per_cell = tiling.LanesPerCell();
-  Reduce<Moments<R>>(
-      tiling.Statistics(), tiling.Members(per_cell), walker.work.shared.warps,
-      [&](int statistic, int member) { return table[tiling.Member(statistic, member, per_cell)]; },
-      put);
+  const int members = tiling.Members() * tiling.LanesPerCell();
+  walker.Tabulate(LaneMoments(walker), /*by_statistics=*/true, [&](const Moments<R>* table) {
+    Reduce<Moments<R>, kTableLoads>(
+        tiling.statistics, members, walker.work.shared.warps,
+        [&](int statistic, int member) { return table[statistic * members + member]; }, put);
+  });
 }
 
 template <typename R>
 JAXNORM_DEVICE Statistic<R> Finish(const Call& call, const Moments<R>& moments) {
-  if (moments.count == 0) return {};
   const Shape& shape = call.shape;
-  // Merged counts round above 2^24, so take the exact one where it is known.
-  const R count =
-      call.mask ? moments.count : R(shape.pool * shape.outer * shape.group * shape.inner);
-  const R mean = moments.pivot + moments.offset;
-  return {count, mean, (moments.pivot - mean) + moments.offset,
-          CheckedVariance(moments.squares / count)};
+  const R whole = shape.pool * shape.outer * shape.group * shape.inner;
+  return StatisticOf(moments, call.mask ? moments.count : whole);
 }
 
 template <typename R>
@@ -168,7 +162,7 @@ template <typename F>
 __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
     StreamApply(const __grid_constant__ Work work) {
   Walker<F, Op::kApply> walker(work);
-  PrepareGivenAffine(walker);
+  PrepareGivenAffines(walker);
   const auto affines = AffinesOf(walker);
   walker.template Walk<kApplySteps<F>>([&](const Step& step) { ApplyStep(walker, step, affines); });
 }
@@ -178,6 +172,7 @@ __global__ void __launch_bounds__(kOnChipThreads, 1)
     OnChipForward(const __grid_constant__ Work work) {
   using Total = Moments<typename F::Value>;
   Walker<F, Op::kForward> walker(work);
+  walker.ForEachCell([&](int index, const Cell& cell) { FetchParameters(walker, index, cell); });
   TakeMoments(walker, [&](int statistic, const Total& moments) {
     Shared<Total>(work.shared.statistics)[statistic] = moments;
   });
@@ -185,14 +180,15 @@ __global__ void __launch_bounds__(kOnChipThreads, 1)
 
   if (walker.tile.statistic_part == 0) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < work.tiling.Statistics(); i += blockDim.x) {
+    for (int i = threadIdx.x; i < work.tiling.statistics; i += blockDim.x) {
       const int64_t index = walker.GlobalStatistic(i);
       if (index >= 0) WriteStatistic(work.call, index, totals[i]);
     }
   }
-  PrepareAffine(walker, [&](int cell, const Cell&) {
-    return Finish(work.call, totals[work.tiling.StatisticOf(cell)]);
+  walker.ForEachCell([&](int index, const Cell&) {
+    PrepareAffine(walker, index, Finish(work.call, totals[work.tiling.StatisticOf(index)]));
   });
+  __syncthreads();
   const auto affines = AffinesOf(walker);
   walker.template WalkAgain<kApplySteps<F>>(
       [&](const Step& step) { ApplyStep(walker, step, affines); });

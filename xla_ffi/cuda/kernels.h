@@ -19,6 +19,15 @@ JAXNORM_INLINE constexpr bool IsOnChip(Op kernel) {
   return kernel == Op::kForward || kernel == Op::kBackward;
 }
 
+// What nvcc gives a thread of each kernel's usual form, rounded up as an SM allots them. A test
+// holds the machine code to these, and an error costs only speed.
+constexpr int Registers(Op kernel, int itemsize) {
+  if (kernel == Op::kForward) return itemsize == 2 ? 96 : 64;
+  if (kernel == Op::kMoments) return 64;
+  if (kernel == Op::kApply) return itemsize == 2 ? 80 : 48;
+  return 128;
+}
+
 // What cannot be copied asynchronously, a thread loads for this many steps at once.
 inline constexpr int kBatchSteps = 4;
 
@@ -46,11 +55,16 @@ struct alignas(2 * sizeof(T)) GradSums {
 };
 
 template <typename T>
-struct Coefficients {
+struct alignas(16) Coefficients {
   Affine<T> affine;
-  T inv_std;
   Correction<T> correction;  // its shift is for x - center
+  T inv_std;
 };
+
+// Of a cell's Coefficients in their table. The gaps put neighbouring threads' in different banks.
+JAXNORM_INLINE constexpr int CoefficientsOffset(int cell, int size) {
+  return cell * size + cell / 8 * kVectorBytes;
+}
 
 // Offsets into a block's shared memory; kAbsent for what the kernel lacks.
 struct SharedLayout {
@@ -58,12 +72,12 @@ struct SharedLayout {
   int x, dy, residual;  // slots of one vector for each thread
   int dy_addend;        // the same, in streaming; on chip it passes through x's slots
   int signs;            // slots of one byte for each thread
-  int lanes;            // Moments or GradSums for each lane of each cell
-  int coefficients;     // for each cell
-  int cells;            // GradSums for each cell
-  int statistics;       // this block's Moments or GradSums for each statistic
-  int totals;           // the same, of the whole cluster
-  int warps;            // one value for each warp
+  int lanes;         // Moments or GradSums for each lane of each cell; it borrows the first slots
+  int coefficients;  // for each cell
+  int cells;         // GradSums for each cell
+  int statistics;    // this block's Moments or GradSums for each statistic
+  int totals;        // the same, of the whole cluster
+  int warps;         // two values for each warp
   int bytes;
 };
 
@@ -99,7 +113,7 @@ struct MergeWork {
 inline constexpr int kMergeThreads = 256;
 // A thread loads this many parts at once. Further ones cost it another wait for memory.
 inline constexpr int kPartsPerMergeThread = 4;
-inline constexpr int kMergeSharedBytes = kMergeThreads / kWarp * sizeof(Moments<double>);
+inline constexpr int kMergeSharedBytes = 2 * kMergeThreads / kWarp * sizeof(Moments<double>);
 
 using TileKernel = void (*)(Work);
 using MergeKernel = void (*)(MergeWork);

@@ -1,5 +1,6 @@
 // jaxnorm._cuda: the handlers, and what Python must know to call them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
@@ -39,9 +40,9 @@ void Define(nanobind::module_& module) {
     return TierName(PlannedTier(OpAt(op), itemsize, {samples, outer, channels, inner, pool, group},
                                 residual, PublishedDevice(architecture, sms)));
   });
-  module.def("probe", [] {
-    return nanobind::str(
-        Probe({{JAXNORM_MACHINE_CODE_ARCHS}, JAXNORM_PTX_ARCH, CUDART_VERSION}).c_str());
+  module.def("probe", [](const std::vector<int>& devices) {
+    const Images images{{JAXNORM_MACHINE_CODE_ARCHS}, JAXNORM_PTX_ARCH, CUDART_VERSION};
+    return nanobind::str(Probe(images, devices).c_str());
   });
   module.def("force_tier", [](int tier) {
     if (tier < 0 || tier > int(Tier::kStreaming))

@@ -190,8 +190,8 @@ std::optional<Pass> MakePass(const Problem& problem, const Device& device, Op ke
   if (workspace.bytes > problem.workspace_bytes || tiling.Blocks() > INT_MAX) return std::nullopt;
   const SharedLayout shared = SharedLayoutOf(problem, device, kernel, tiling);
   if (shared.bytes > device.shared_per_block) return std::nullopt;
-  tiling.SetDivisors();
-  return Pass{kernel, tiling, shared, workspace};
+  tiling.Finish();
+  return Pass{kernel, tiling, shared, workspace, choice};
 }
 
 SharedLayout SharedLayoutOf(const Problem& problem, const Device& device, Op kernel,
@@ -215,18 +215,23 @@ SharedLayout SharedLayoutOf(const Problem& problem, const Device& device, Op ker
   // It never comes with a residual, so a workspace that serves one serves it too.
   layout.dy_addend =
       take(problem.dy_addend && kernel == Op::kBackwardReduce, elements * problem.itemsize);
-  const bool pulled_back = problem.dy_addend && kernel == Op::kBackwardApply;
-  layout.signs = take(backward && problem.signs && !pulled_back, slots * tiling.threads);
-
   const bool sums = kernel != Op::kApply && problem.op != Op::kBackwardApply;
   const int entry = (backward ? sizeof(GradSums<float>) : sizeof(Moments<float>)) / 4 * real;
-  layout.lanes = take(sums, tiling.Cells() * tiling.LanesPerCell() * entry);
+  // A thread keeps whole chunks of its own for the table. With fewer lanes, its slots may be
+  // smaller.
+  const int table = sums * tiling.threads * tiling.layout.vector * entry;
+  const bool borrows = !on_chip || tiling.layout.vector > 2;
+  layout.lanes = borrows ? 0 : take(true, table);
+  layout.bytes = std::max<int>(layout.bytes, RoundUp(table, kVectorBytes));
+  const bool pulled_back = problem.dy_addend && kernel == Op::kBackwardApply;
+  layout.signs = take(backward && problem.signs && !pulled_back, slots * tiling.threads);
+  const int coefficients = real == 4 ? sizeof(Coefficients<float>) : sizeof(Coefficients<double>);
   layout.coefficients =
-      take(kernel != Op::kMoments, tiling.Cells() * sizeof(Coefficients<float>) / 4 * real);
+      take(kernel != Op::kMoments, CoefficientsOffset(tiling.Cells(), coefficients));
   layout.cells = take(sums && backward, tiling.Cells() * entry);
   layout.statistics = take(on_chip, tiling.Statistics() * entry);
   layout.totals = take(tiling.cluster > 1, tiling.Statistics() * entry);
-  layout.warps = take(sums, tiling.threads / kWarp * entry);
+  layout.warps = take(sums, 2 * tiling.threads / kWarp * entry);
   return layout;
 }
 

@@ -39,13 +39,6 @@ struct WorkspaceLayout {
   int64_t bytes = 0;
 };
 
-struct Pass {
-  Op kernel;
-  Tiling tiling;
-  SharedLayout shared;
-  WorkspaceLayout workspace;
-};
-
 // What a planner is free to choose.
 struct Choice {
   Layout layout;
@@ -53,6 +46,14 @@ struct Choice {
   Axis channels;
   int cluster;  // for an on-chip kernel
   int steps;    // at most
+};
+
+struct Pass {
+  Op kernel;
+  Tiling tiling;
+  SharedLayout shared;
+  WorkspaceLayout workspace;
+  Choice choice;
 };
 
 // The layouts that the problem allows, the fastest first.

@@ -16,9 +16,16 @@ constexpr int kStreamingSizes[] = {kStreamingThreads, 128, 64};
 constexpr int kClusterSizes[] = {2, 4, 8};
 // A thread's sums are sequential; at this length their rounding is still within the error bound.
 constexpr int kMaxSteps = 128;
-// At 32 steps a block's partial results are about 1% of its reads, and a wave of blocks is
-// smaller than L2. Fewer steps fill the chip; more make the partial results fit.
+// At 32 steps a block's partial results are about 1% of its reads. Fewer steps fill the chip.
 constexpr int kStreamingSteps[] = {32, 16, 8, 4, 64, kMaxSteps};
+// A block's setup and reductions cost about as much as this many steps.
+constexpr int kOverheadSteps = 4;
+// With this many waves, the last one hardly matters.
+constexpr int kManyWaves = 8;
+// More steps than this only serve to make the partial results fit.
+constexpr int kMostUsualSteps = 64;
+// With fewer steps, a third of an on-chip kernel's instructions are its setup and reductions.
+constexpr int kLeastOnChipSteps = 10;
 // Above this, a plan must give every SM a block.
 constexpr int64_t kLargeInputBytes = 16'000'000;
 // A block reads this in about the time that streaming's two further launches take.
@@ -37,7 +44,7 @@ constexpr Device kHardestToFill = PublishedDevice(86, 192);
 constexpr Device kLeastSharedMemory = PublishedDevice(kOldestArchitecture, 72);
 
 // Compared in order; greater is better.
-using Rank = std::array<int64_t, 10>;
+using Rank = std::array<int64_t, 11>;
 
 // The first pass of the greatest rank.
 struct Best {
@@ -84,15 +91,59 @@ int BusyThreads(const Pass& pass) {
   return std::min(tiling.width * tiling.height * tiling.samples.tile / 64, 3);
 }
 
+int ResidentBlocks(const Problem& problem, const Device& device, const Pass& pass) {
+  const int registers = Registers(pass.kernel, problem.itemsize);
+  return device.ResidentBlocks(pass.tiling.threads, registers, pass.shared.bytes);
+}
+
+// Blocks of equal work finish in waves.
+struct Waves {
+  int64_t count, places;  // for blocks in each
+  bool ends_full;         // the last is at least half full, or is the only one
+};
+
+Waves WavesOf(const Problem& problem, const Device& device, const Pass& pass) {
+  const int64_t places = WaveBlocks(problem, device, pass);
+  const int64_t blocks = pass.tiling.Blocks(), count = CeilDiv(blocks, places);
+  return {count, places, count == 1 || 2 * (blocks - (count - 1) * places) >= places};
+}
+
+// In steps of one thread, if every wave is paid for in full. A single wave lasts as long as its
+// busiest SM, which needs a block or, beyond L2, two blocks' threads to keep memory busy.
+int64_t TimeOf(const Problem& problem, const Device& device, const Pass& pass) {
+  const Tiling& tiling = pass.tiling;
+  const Waves waves = WavesOf(problem, device, pass);
+  const int64_t blocks = waves.count > 1 ? waves.count * waves.places : tiling.Blocks();
+  const int least = kStreamingThreads * (problem.InputBytes() > kLargeInputBytes ? 2 : 1);
+  const int64_t threads = std::max<int64_t>(CeilDiv(blocks, device.sms) * tiling.threads, least);
+  return threads * tiling.rounds * (tiling.steps + kOverheadSteps);
+}
+
+// The steps with which these tiles come closest to a number of blocks, from below.
+int64_t StepsFor(const Tiling& tiling, int64_t blocks) {
+  const int64_t slices = std::max<int64_t>(blocks / (tiling.Blocks() / tiling.slices), 1);
+  return CeilDiv(tiling.units, tiling.height * slices);
+}
+
 std::optional<Pass> BestStreamingPass(const Problem& problem, const Device& device, Op kernel) {
   Best best;
+  auto consider = [&](const Pass& pass) {
+    best.Consider(
+        pass, {BusyEnough(problem, device, pass), pass.tiling.layout.vector,
+               Coalescing(problem, pass), BusyThreads(pass), pass.tiling.steps <= kMostUsualSteps,
+               WavesOf(problem, device, pass).ends_full, -TimeOf(problem, device, pass)});
+  };
   for (int steps : kStreamingSteps) {
     ForEachPass(problem, device, kernel, kStreamingSizes, 1, steps, [&](const Pass& pass) {
-      const int64_t resident = device.sms * kStreamingBlocksPerSm;
-      const int64_t threads = pass.tiling.Blocks() * pass.tiling.threads;
-      best.Consider(pass, {BusyEnough(problem, device, pass), pass.tiling.layout.vector,
-                           Coalescing(problem, pass), BusyThreads(pass),
-                           std::min(threads, resident * kStreamingThreads)});
+      consider(pass);
+      // The same tiles, in whole waves or with as many blocks on each SM.
+      const Waves waves = WavesOf(problem, device, pass);
+      const int64_t grain = waves.count > 1 ? waves.places : device.sms;
+      const int64_t whole = StepsFor(pass.tiling, RoundUp(pass.tiling.Blocks(), grain));
+      if (whole == pass.tiling.steps || whole > steps) return;
+      Choice choice = pass.choice;
+      choice.steps = whole;
+      if (const auto other = MakePass(problem, device, kernel, choice)) consider(*other);
     });
   }
   return best.pass;
@@ -117,46 +168,47 @@ std::optional<Plan> StreamingPlan(const Problem& problem, const Device& device) 
   return plan;
 }
 
-int ResidentBlocks(const Device& device, const Pass& pass) {
-  const int by_memory = device.shared_per_sm / (pass.shared.bytes + device.ReservedSharedBytes());
-  const int by_registers = kOnChipThreads / pass.tiling.threads;
-  return std::min(by_memory, by_registers);
+// 2 if the waves are nearly full, 1 if the device is idle for up to a third of them, else 0. A
+// single wave counts as full: BusyEnough judges its size.
+int WholeWaves(const Problem& problem, const Device& device, const Pass& pass) {
+  const Waves waves = WavesOf(problem, device, pass);
+  const int64_t blocks = pass.tiling.Blocks();
+  const int64_t places = waves.count * device.sms * ResidentBlocks(problem, device, pass);
+  if (!waves.ends_full && waves.count < kManyWaves) return 0;
+  return waves.count == 1 ? 2 : (5 * blocks >= 4 * places) + (3 * blocks >= 2 * places);
 }
 
-// Blocks of equal work finish in waves. 2 if these are nearly full, 1 if the device is idle for up
-// to a third of them, else 0. A single wave counts as full: BusyEnough judges its size.
-int WholeWaves(const Device& device, const Pass& pass) {
-  const int cluster = pass.tiling.cluster, resident = ResidentBlocks(device, pass);
-  const int64_t wave = std::max(device.SmsFor(cluster) * resident / cluster, 1) * cluster;
-  const int64_t blocks = pass.tiling.Blocks(), waves = CeilDiv(blocks, wave);
-  const int64_t places = waves * device.sms * resident;
-  return waves == 1 ? 2 : (5 * blocks >= 4 * places) + (3 * blocks >= 2 * places);
-}
-
-// Reading once is not worth idle SMs or giving up vectors. Nor, once x is too large for L2 to
-// make up for them, rows narrower than a DRAM burst, too few threads to keep loads in flight, or
-// waves so ragged that they waste the third of the traffic that it saves.
+// Reading once is not worth idle SMs, ragged waves, giving up vectors, or blocks that take turns
+// on an SM with nothing to overlap their reductions. Nor, once x is too large for L2 to make up for
+// them, rows narrower than a DRAM burst or too few threads to keep loads in flight.
 bool BeatsStreaming(const Problem& problem, const Device& device, const Pass& pass) {
   if (problem.InputBytes() <= kQuickBlockBytes) return true;
-  if (!BusyEnough(problem, device, pass)) return false;
+  if (!BusyEnough(problem, device, pass) || WholeWaves(problem, device, pass) == 0) return false;
   if (pass.tiling.layout.vector != LayoutsOf(problem).front().vector) return false;
+  const int resident = ResidentBlocks(problem, device, pass);
+  if (resident < 2 && WavesOf(problem, device, pass).count > 1) return false;
   if (problem.InputBytes() <= kLargeInputBytes) return Coalescing(problem, pass) >= 1;
-  return Coalescing(problem, pass) >= 2 && WholeWaves(device, pass) >= 1 &&
-         ResidentBlocks(device, pass) * pass.tiling.threads >= kStreamingThreads;
+  return Coalescing(problem, pass) >= 2 && resident * pass.tiling.threads >= kStreamingThreads;
 }
 
 void ConsiderOnChip(const Problem& problem, const Device& device, int cluster, Best& best) {
   const bool can_fill = problem.InputBytes() > int64_t{device.sms} * kQuickBlockBytes;
   ForEachPass(problem, device, problem.op, kOnChipSizes, cluster, kMaxSteps, [&](const Pass& pass) {
     const Tiling& tiling = pass.tiling;
-    const int resident = ResidentBlocks(device, pass), coalescing = Coalescing(problem, pass);
-    best.Consider(pass, {BeatsStreaming(problem, device, pass), tiling.layout.vector,
-                         BusyThreads(pass), WholeWaves(device, pass),
-                         // With two blocks on an SM, one loads while the other reduces and stores.
-                         resident >= 2, std::min(coalescing, 2),
-                         // Past 1.5 blocks for each SM, splitting further only adds setup.
-                         can_fill ? std::min<int64_t>(2 * tiling.Blocks() / device.sms, 3) : 0,
-                         coalescing, -cluster, std::min(resident * tiling.threads / 128, 3)});
+    const int resident = ResidentBlocks(problem, device, pass);
+    const int coalescing = Coalescing(problem, pass);
+    const int64_t on_sm = std::min<int64_t>(resident, CeilDiv(tiling.Blocks(), device.sms));
+    // Two warps for each scheduler hide the arithmetic's latency, with a vector's lanes in each.
+    const int busy = tiling.width * tiling.height * tiling.samples.tile;
+    best.Consider(
+        pass, {BeatsStreaming(problem, device, pass), tiling.layout.vector,
+               std::min<int64_t>(on_sm * busy / 56, can_fill ? 4 : 2),
+               std::min(tiling.steps, kLeastOnChipSteps), WholeWaves(problem, device, pass),
+               // With two blocks on an SM, one loads while the other reduces and stores.
+               resident >= 2, std::min(coalescing, 2),
+               // Past 1.5 blocks for each SM, splitting further only adds setup.
+               can_fill ? std::min<int64_t>(2 * tiling.Blocks() / device.sms, 3) : 0, coalescing,
+               std::min(tiling.steps / 4, 4), -cluster});
   });
 }
 
@@ -191,6 +243,11 @@ bool IsEnough(Op op, int itemsize, const Shape& shape, int64_t workspace_bytes) 
 }
 
 }  // namespace
+
+int64_t WaveBlocks(const Problem& problem, const Device& device, const Pass& pass) {
+  const int cluster = pass.tiling.cluster, resident = ResidentBlocks(problem, device, pass);
+  return std::max(device.SmsFor(cluster) * resident / cluster, 1) * cluster;
+}
 
 const char* TierName(Tier tier) {
   constexpr const char* kNames[] = {"none", "block", "cluster", "streaming"};

@@ -23,6 +23,9 @@ struct Plan {
 // problem has the workspace that WorkspaceBytes asks for.
 std::vector<Plan> PlansFor(const Problem& problem, const Device& device, Tier forced);
 
+// How many of its blocks the device runs at once.
+int64_t WaveBlocks(const Problem& problem, const Device& device, const Pass& pass);
+
 // Enough for any options, alignment and tier, on any device from sm_75 on.
 int64_t WorkspaceBytes(Op op, int itemsize, const Shape& shape);
 

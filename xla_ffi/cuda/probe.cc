@@ -56,13 +56,11 @@ std::string ProbeDriver(int toolkit, int driver) {
 
 }  // namespace
 
-std::string Probe(const Images& images) {
-  int driver = 0, devices = 0;
+std::string Probe(const Images& images, const std::vector<int>& devices) {
+  int driver = 0;
   cudaDriverGetVersion(&driver);
   if (std::string cause = ProbeDriver(images.toolkit, driver); !cause.empty()) return cause;
-  const cudaError_t error = cudaGetDeviceCount(&devices);
-  if (error != cudaSuccess) return cudaGetErrorString(error);
-  for (int device = 0; device < devices; ++device) {
+  for (int device : devices) {
     const std::string cause = ProbeDevice(images, device, driver);
     if (!cause.empty()) return cause;
   }

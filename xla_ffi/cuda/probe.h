@@ -12,7 +12,7 @@ struct Images {
   int toolkit;  // as CUDART_VERSION gives it
 };
 
-// Empty if the kernels can run on every visible device, else why not. It creates no context.
-std::string Probe(const Images& images);
+// Empty if the kernels can run on these devices, else why not. It creates no context.
+std::string Probe(const Images& images, const std::vector<int>& devices);
 
 }  // namespace jaxnorm::cuda

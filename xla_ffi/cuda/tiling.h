@@ -47,6 +47,11 @@ struct Divisor {
   }
 };
 
+// For divisors that are seldom anything but 1, or larger than any number that they divide.
+JAXNORM_INLINE int64_t Quotient(int64_t number, int64_t divisor) {
+  return divisor == 1 ? number : number < divisor ? 0 : number / divisor;
+}
+
 // How vectors lie in x. A unit is what one thread steps over.
 struct Layout {
   int vector;  // lanes
@@ -77,18 +82,20 @@ struct Tiling {
   int threads;        // width * height * samples.tile, rounded up to whole warps
   int64_t units, slices;
   int steps;
-  int cluster;  // blocks
+  int cluster;     // blocks
+  int statistics;  // of a tile
 
   struct {
     Divisor slices, sample_parts, channel_tiles, channel_parts, tile_channels;
-    Divisor piece, width, height;
+    Divisor piece, width, height, group;
   } by;
 
   // The planner's last step.
-  void SetDivisors() {
+  void Finish() {
     const auto of = Divisor::Of;
-    by = {of(slices),        of(samples.parts), of(channels.tiles), of(channels.parts),
-          of(channels.tile), of(piece),         of(width),          of(height)};
+    by = {of(slices), of(samples.parts), of(channels.tiles), of(channels.parts), of(channels.tile),
+          of(piece),  of(width),         of(height),         of(group)};
+    statistics = Statistics();
   }
 
   // Whether a vector's lanes are consecutive in one cell, or are consecutive cells.
@@ -110,17 +117,15 @@ struct Tiling {
   }
 
   JAXNORM_INLINE int StatisticOf(int cell) const {
-    return (pools ? cell % channels.tile : cell) / group;
+    unsigned rest = cell;
+    return by.group.Quotient(pools ? by.tile_channels.TakeDigit(rest) : rest);
   }
 
-  // In a table of `per_cell` entries for each cell: how many a statistic has, and where they are.
-  JAXNORM_INLINE int Members(int per_cell) const {
-    return (pools ? samples.tile : 1) * group * per_cell;
-  }
-  JAXNORM_INLINE int Member(int statistic, int member, int per_cell) const {
-    const int length = group * per_cell;
-    if (!pools) return statistic * length + member;
-    return member / length * channels.tile * per_cell + statistic * length + member % length;
+  // How many cells a statistic has, and which they are.
+  JAXNORM_INLINE int Members() const { return (pools ? samples.tile : 1) * group; }
+  JAXNORM_INLINE int Member(int statistic, unsigned member) const {
+    const int channel = by.group.TakeDigit(member);
+    return member * channels.tile + statistic * group + channel;
   }
 };
 
@@ -174,11 +179,11 @@ JAXNORM_INLINE Cell CellOf(const Tiling& tiling, const Tile& tile, int cell) {
 }
 
 JAXNORM_INLINE int64_t StatisticCount(const Shape& shape) {
-  return shape.samples / shape.pool * (shape.channels / shape.group);
+  return Quotient(shape.samples, shape.pool) * Quotient(shape.channels, shape.group);
 }
 
 JAXNORM_INLINE int64_t StatisticIndex(const Shape& shape, const Cell& cell) {
-  return cell.sample / shape.pool * (shape.channels / shape.group) + cell.channel / shape.group;
+  return Quotient(Quotient(cell.sample, shape.pool) * shape.channels + cell.channel, shape.group);
 }
 
 // A lane of a thread's vector. Next() goes to its neighbour without dividing.
@@ -221,7 +226,8 @@ struct Stride {
 };
 
 JAXNORM_INLINE int64_t VectorsPerRun(const Shape& shape, const Layout& layout) {
-  return layout.runs ? shape.inner / layout.vector : 1;
+  return layout.runs ? shape.inner >> (layout.vector / 2 - layout.vector / 8)
+                     : 1;  // of 1, 2, 4 or 8
 }
 
 inline Stride StrideOf(const Shape& shape, const Tiling& tiling) {
@@ -254,8 +260,8 @@ JAXNORM_INLINE Seat SeatOf(const Shape& shape, const Tiling& tiling, const Tile&
   const int along = layout.runs ? along_first : by.height.TakeDigit(thread);
 
   Seat seat;
-  seat.sample = thread;
-  seat.has_cells = seat.sample < tiling.samples.tile;
+  seat.sample = Min<int>(thread, tiling.samples.tile - 1);
+  seat.has_cells = int(thread) < tiling.samples.tile;
   // Rotated, so that neighbours write to different banks of the table of lanes.
   unsigned turned = along + across;
   seat.slot = by.height.TakeDigit(turned);
@@ -267,15 +273,16 @@ JAXNORM_INLINE Seat SeatOf(const Shape& shape, const Tiling& tiling, const Tile&
   const int span = tiling.steps * tiling.height;
   const int64_t unit = int64_t{tile.slice} * span + along;
   const int ahead = Max<int64_t>(0, Min<int64_t>(span, tiling.units - unit));
-  const bool inside = seat.sample < tile.samples && seat.first.channel < tile.channels;
+  const bool inside = int(thread) < tile.samples && seat.first.channel < tile.channels;
   seat.steps = inside ? by.height.Quotient(ahead + tiling.height - 1) : 0;
 
   const int64_t rows_before = (tile.sample + seat.sample) * shape.outer;
   int64_t row = rows_before + unit * layout.fold, in_row = across * layout.vector;
   seat.start.left_in_run = 1;
   if (layout.runs) {
-    const int64_t run = VectorsPerRun(shape, layout), in_run = unit % run;
-    row = rows_before + unit / run;
+    const int64_t run = VectorsPerRun(shape, layout), rows = Quotient(unit, run);
+    const int64_t in_run = unit - rows * run;
+    row = rows_before + rows;
     in_row = across * shape.inner + in_run * layout.vector;
     seat.start.left_in_run = Min(run - in_run, kEndlessRun);
   }

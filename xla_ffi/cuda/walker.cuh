@@ -171,19 +171,38 @@ class Walker {
     return seat.sample * work.tiling.channels.tile + lane.channel;
   }
 
-  // Fills the table of lanes, each cell's entries side by side. It ends with a barrier.
-  template <typename Entry>
-  JAXNORM_DEVICE const Entry* Tabulate(const Array<Entry, V>& entries) const {
+  // Calls use(table) once the table of lanes is filled, with each cell's entries side by side, or
+  // each statistic's. `use` must end with a barrier. Meanwhile, what a kernel on chip has in the
+  // slots that the table borrows waits in registers.
+  template <typename Entry, typename Use>
+  JAXNORM_DEVICE void Tabulate(const Array<Entry, V>& entries, bool by_statistics, Use use) const {
     const Tiling& tiling = work.tiling;
+    constexpr int kChunks = kStreams || V <= 2 ? 0 : (V * sizeof(Entry) + 15) / kVectorBytes;
+    Array<uint4, Max(kChunks, 1)> kept;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) kept[i] = Shared<uint4>(0)[i * blockDim.x + threadIdx.x];
+    if (kStreams || V > 2) __syncthreads();
+
+    const int per_cell = tiling.LanesPerCell();
+    const bool by_channels = by_statistics && tiling.pools;
+    const int channel_stride = by_channels ? tiling.samples.tile * per_cell : per_cell;
     Entry* table = Shared<Entry>(work.shared.lanes);
-    if (seat.has_cells) {
+    Entry* own =
+        table + seat.sample * (by_channels ? 1 : tiling.channels.tile) * per_cell + seat.slot;
+    if (seat.has_cells && kPlain) {
+      own += seat.first.channel * channel_stride + seat.first.position * tiling.height;
+      const int stride = tiling.layout.runs ? tiling.height : channel_stride;
+#pragma unroll
+      for (int k = 0; k < V; ++k) own[k * stride] = entries[k];
+    } else if (seat.has_cells) {
       ForEachLane([&](int k, const Lane& lane) {
-        table[CellIndex(lane) * tiling.LanesPerCell() + lane.position * tiling.height + seat.slot] =
-            entries[k];
+        own[lane.channel * channel_stride + lane.position * tiling.height] = entries[k];
       });
     }
     __syncthreads();
-    return table;
+    use(static_cast<const Entry*>(table));
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) Shared<uint4>(0)[i * blockDim.x + threadIdx.x] = kept[i];
   }
 
   // Shares the cells that lie in x among the block's threads; calls visit(index, Cell).

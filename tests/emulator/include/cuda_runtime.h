@@ -25,6 +25,8 @@
 
 #define __syncthreads() ::emulator::SyncBlock(EMULATOR_SITE)
 #define __shfl_xor_sync(...) ::emulator::ShuffleXor(__VA_ARGS__, EMULATOR_SITE)
+#define __clz(value) __builtin_clz(value)
+#define rsqrtf(value) (1 / sqrtf(value))
 #define __expf(value) expf(value)
 #define __saturatef(value) fminf(fmaxf(value, 0.0f), 1.0f)
 #define __fdividef(a, b) ((a) / (b))

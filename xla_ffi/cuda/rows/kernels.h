@@ -10,12 +10,30 @@
 
 namespace jaxnorm::cuda {
 
-inline constexpr int kRowThreads = 512;  // the launch bound
+inline constexpr int kRowThreads = 512;               // the launch bound
+inline constexpr int kRegisterBackwardThreads = 384;  // which leaves each 168 registers
+inline constexpr int kRowTableBytes = kRowThreads / kWarp * sizeof(Moments<double>);
+
+// The most vectors of a row for each thread that Form::kPlain has registers for.
+JAXNORM_INLINE constexpr int RegisterSteps(bool backward, int itemsize) {
+  return backward && itemsize == 2 ? 3 : 4;
+}
+
+// See Registers.
+constexpr int RowRegisters(bool backward, bool in_registers) {
+  if (in_registers) return backward ? 168 : 128;
+  return backward ? 128 : 80;
+}
+
+JAXNORM_INLINE constexpr bool TakesStatistics(Op op) {
+  return op == Op::kForward || op == Op::kBackward || op == Op::kMoments;
+}
 
 struct RowTiling {
   int vector;           // lanes
   Divisor run;          // vectors of a row at one position
   int vectors;          // of a row
+  float share;          // one over its elements
   int team, cluster;    // a team's threads in each block, and its blocks
   int steps;            // vectors of a row for each thread
   int groups, samples;  // a block has a team for each pair of these
@@ -33,7 +51,7 @@ struct RowShared {
   int x, addend, dy, dtotal, residual;  // a vector for each thread, step and stage
   int scale, bias;                      // one for each step and each thread of the first sample
   int dscale, dbias;                    // one for each step and thread
-  int warps;                            // twice GradSums for each warp
+  int warps;                            // two tables, with an entry for each warp
   int bytes;
 };
 
@@ -47,8 +65,8 @@ struct RowWork {
 
 using RowKernel = void (*)(RowWork);
 
-// Each serves the three operations of its direction. Form::kPlain needs HasPlainRows, and all the
-// arrays in shared memory.
+// Each serves the three operations of its direction. Form::kPlain keeps its rows in registers. It
+// needs HasPlainRows, the parameters in shared memory, and an operation that takes the statistics.
 RowKernel RowForwardKernel(Type type, Form form);
 RowKernel RowBackwardKernel(Type type, Form form);
 

@@ -29,25 +29,26 @@ RowProblem ProblemOf(const Call& call) {
           call.dscale ? real : 0,
           call.dbias ? real : 0,
           std::none_of(std::begin(arrays), std::end(arrays), BytesToAlign),
+          HasPlainRows(call) && TakesStatistics(call.op),
           Workspace(call).bytes};
 }
 
 std::array<int64_t, 19> KeyOf(const Call& call, const RowProblem& problem, Tier forced) {
   // Structured bindings, so that a new field cannot be left out.
   const auto& [shape, span, itemsize, addend, dy, dtotal, residual, scale, bias, dscale, dbias,
-               aligned, bytes] = problem;
+               aligned, plain, bytes] = problem;
   // clang-format off
   return {shape.samples, shape.outer, shape.channels, shape.group, span, itemsize,
           addend, dy, dtotal, residual, scale, bias, dscale, dbias, aligned, bytes,
-          int(call.type), HasPlainRows(call), int(forced)};
+          int(call.type), plain, int(forced)};
   // clang-format on
 }
 
 Grid GridOf(const Call& call, const RowPlan& plan) {
   const RowTiling& tiling = plan.tiling;
-  const Form form = tiling.vector == 1                     ? Form::kScalar
-                    : plan.holds_all && HasPlainRows(call) ? Form::kPlain
-                                                           : Form::kVector;
+  const Form form = tiling.vector == 1  ? Form::kScalar
+                    : plan.in_registers ? Form::kPlain
+                                        : Form::kVector;
   const RowKernel kernel = (call.dy ? RowBackwardKernel : RowForwardKernel)(call.type, form);
   return {reinterpret_cast<const void*>(kernel), dim3(tiling.blocks), tiling.threads,
           plan.shared.bytes, tiling.cluster};

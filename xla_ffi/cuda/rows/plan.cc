@@ -19,6 +19,7 @@ constexpr int kMostRounds = 256;
 
 // What a block keeps in shared memory. Each step down serves wider rows.
 enum class Holding {
+  kParameters,  // the rows are in registers
   kTwoRounds,
   kOneRound,
   kReused,  // x, dy and the sums; the rest is read once, or is small enough for the caches
@@ -28,18 +29,24 @@ enum class Holding {
 RowShared SharedOf(const RowProblem& problem, const RowTiling& tiling, Holding holding) {
   RowShared shared{};
   int64_t bytes = 0;
+  const bool in_registers = holding == Holding::kParameters;
   auto take = [&](Holding least, int itemsize, int64_t vectors) {
-    if (holding > least || itemsize == 0) return RowShared::kAbsent;
+    if (holding > least || itemsize * vectors == 0) return RowShared::kAbsent;
     const int64_t offset = bytes;
     bytes += RoundUp(vectors * tiling.steps * tiling.vector * itemsize, kVectorBytes);
     return int(std::min<int64_t>(offset, INT_MAX));
   };
-  const int slots = tiling.stages * tiling.threads, columns = tiling.groups * tiling.team;
-  bytes = 2 * (kRowThreads / kWarp) * sizeof(GradSums<double>);  // warps
+  const int slots = in_registers ? 0 : tiling.stages * tiling.threads;
+  const int columns = tiling.groups * tiling.team;
+  bytes = 2 * kRowTableBytes;  // warps
   shared.x = take(Holding::kReused, problem.itemsize, slots);
   shared.dy = take(Holding::kReused, problem.dy, slots);
-  shared.dscale = take(Holding::kReused, problem.dscale, tiling.threads);
-  shared.dbias = take(Holding::kReused, problem.dbias, tiling.threads);
+  if (!in_registers) {
+    shared.dscale = take(Holding::kReused, problem.dscale, tiling.threads);
+    shared.dbias = take(Holding::kReused, problem.dbias, tiling.threads);
+  } else if (tiling.samples > 1) {  // to add up the samples' sums at the end, one after the other
+    shared.dscale = take(holding, std::max(problem.dscale, problem.dbias), tiling.threads);
+  }
   shared.addend = take(Holding::kOneRound, problem.addend, slots);
   shared.dtotal = take(Holding::kOneRound, problem.dtotal, slots);
   shared.residual = take(Holding::kOneRound, problem.residual, slots);
@@ -49,12 +56,17 @@ RowShared SharedOf(const RowProblem& problem, const RowTiling& tiling, Holding h
   return shared;
 }
 
+int MostThreads(const RowProblem& problem, const RowPlan& plan) {
+  return plan.in_registers && problem.dy ? kRegisterBackwardThreads : kRowThreads;
+}
+
 // A power of two within a warp, and else whole warps.
-int TeamFor(const RowProblem& problem, const RowTiling& tiling, int steps) {
+int TeamFor(const RowProblem& problem, const RowPlan& plan, int steps, int most_steps) {
+  const RowTiling& tiling = plan.tiling;
   const int64_t vectors = CeilDiv(tiling.vectors, tiling.cluster);
   // A warp needs no barrier, which is worth half as many steps again.
-  if (tiling.cluster > 1 || vectors > kWarp * (steps + steps / 2)) {
-    return std::min<int64_t>(RoundUp(CeilDiv(vectors, steps), kWarp), kRowThreads);
+  if (tiling.cluster > 1 || vectors > kWarp * std::min(steps + steps / 2, most_steps)) {
+    return std::min<int64_t>(RoundUp(CeilDiv(vectors, steps), kWarp), MostThreads(problem, plan));
   }
   const int64_t side_by_side = kLeastRunBytes / (tiling.vector * problem.itemsize);
   const int64_t wanted = std::max(CeilDiv(vectors, steps), std::min(vectors, side_by_side));
@@ -70,7 +82,7 @@ bool Seat(const RowProblem& problem, const Device& device, Holding holding, RowP
   const int64_t groups = shape.channels / shape.group;
   const bool sums = problem.dscale || problem.dbias;
   // Each block's sums go through global memory, so one block takes the whole SM.
-  int64_t teams = std::max((sums ? kRowThreads : kBusyThreads) / tiling.team, 1);
+  int64_t teams = std::max((sums ? MostThreads(problem, plan) : kBusyThreads) / tiling.team, 1);
   const int64_t share = CeilDiv(shape.samples * groups * tiling.cluster, device.sms);
   teams = std::min(teams, std::max<int64_t>(share, kWarp / tiling.team));
   for (; teams > 0; teams -= std::max<int64_t>(teams / 16, 1)) {
@@ -85,10 +97,9 @@ bool Seat(const RowProblem& problem, const Device& device, Holding holding, RowP
   return false;
 }
 
-int ResidentBlocks(const Device& device, const RowPlan& plan) {
-  const int by_memory = device.shared_per_sm / (plan.shared.bytes + device.ReservedSharedBytes());
-  // The launch bound leaves a thread so many registers that an SM may hold no more.
-  return std::clamp(kRowThreads / plan.tiling.threads, 1, std::max(by_memory, 1));
+int ResidentBlocks(const RowProblem& problem, const Device& device, const RowPlan& plan) {
+  const int registers = RowRegisters(problem.dy, plan.in_registers);
+  return device.ResidentBlocks(plan.tiling.threads, registers, plan.shared.bytes);
 }
 
 // Shares each span among whole waves of clusters, as far as the workspace has sums for them.
@@ -96,7 +107,7 @@ bool Spread(const RowProblem& problem, const Device& device, RowPlan& plan) {
   const Shape& shape = problem.shape;
   RowTiling& tiling = plan.tiling;
   const int64_t running =
-      device.SmsFor(tiling.cluster) * ResidentBlocks(device, plan) / tiling.cluster;
+      device.SmsFor(tiling.cluster) * ResidentBlocks(problem, device, plan) / tiling.cluster;
   const int64_t turns = CeilDiv(problem.span, tiling.samples);
   tiling.parts = std::clamp<int64_t>(running / (tiling.spans * tiling.tiles), 1, turns);
   if (const int itemsize = problem.dscale + problem.dbias) {
@@ -119,27 +130,36 @@ std::optional<RowPlan> MakePlan(const RowProblem& problem, const Device& device,
   plan.tier = holding == Holding::kNothing ? Tier::kStreaming
               : cluster > 1                ? Tier::kCluster
                                            : Tier::kBlock;
-  plan.holds_all = holding <= Holding::kOneRound;
+  plan.in_registers = holding == Holding::kParameters;
   RowTiling& tiling = plan.tiling;
   const int lanes = kVectorBytes / problem.itemsize;
   tiling.vector = problem.aligned && shape.group % lanes == 0 ? lanes : 1;
   if (shape.outer * shape.group / tiling.vector > kMostVectors) return std::nullopt;
   tiling.run = Divisor::Of(shape.group / tiling.vector);
   tiling.vectors = shape.outer * shape.group / tiling.vector;
+  tiling.share = 1.0 / (shape.outer * shape.group);
   tiling.cluster = cluster;
   tiling.stages = holding == Holding::kTwoRounds ? 2 : 1;
   tiling.span = problem.span;
   tiling.spans = shape.samples / problem.span;
 
+  if (holding == Holding::kTwoRounds && !HasAsyncCopies(device.architecture)) return std::nullopt;
+  // In a cluster, the general forward has one barrier for a layer norm, where this one has two.
+  const bool fits_registers = problem.plain && tiling.vector > 1 && problem.itemsize < 8;
+  if (plan.in_registers && (!fits_registers || (cluster > 1 && !problem.dy))) return std::nullopt;
+  const int most = plan.in_registers ? RegisterSteps(problem.dy, problem.itemsize) : INT_MAX;
+
   // Where rows are few, or few fit, more threads share each.
   std::optional<RowPlan> best;
-  for (int steps = kAmpleElements / tiling.vector; steps > 0; steps /= 2) {
-    tiling.team = TeamFor(problem, tiling, steps);
+  for (int steps = std::min(kAmpleElements / tiling.vector, most); steps > 0; steps /= 2) {
+    tiling.team = TeamFor(problem, plan, steps, most);
     tiling.steps = CeilDiv(tiling.vectors, tiling.team * cluster);
+    if (tiling.steps > most) break;
     if (!Seat(problem, device, holding, plan) || !Spread(problem, device, plan)) continue;
+    if (plan.in_registers && tiling.rounds > INT_MAX) continue;
     best = plan;
-    const int64_t blocks =
-        std::min<int64_t>(ResidentBlocks(device, plan), CeilDiv(tiling.blocks, device.sms));
+    const int64_t blocks = std::min<int64_t>(ResidentBlocks(problem, device, plan),
+                                             CeilDiv(tiling.blocks, device.sms));
     if (blocks * tiling.threads >= kBusyThreads) break;
   }
   return best;
@@ -149,8 +169,8 @@ std::optional<RowPlan> MakePlan(const RowProblem& problem, const Device& device,
 
 std::vector<RowPlan> RowPlansFor(const RowProblem& problem, const Device& device, Tier forced) {
   std::vector<RowPlan> plans;
-  for (Holding holding :
-       {Holding::kTwoRounds, Holding::kOneRound, Holding::kReused, Holding::kNothing}) {
+  for (Holding holding : {Holding::kParameters, Holding::kTwoRounds, Holding::kOneRound,
+                          Holding::kReused, Holding::kNothing}) {
     for (int cluster = 1; cluster <= (device.clusters ? 8 : 1); cluster *= 2) {
       if (const auto plan = MakePlan(problem, device, holding, cluster)) plans.push_back(*plan);
     }

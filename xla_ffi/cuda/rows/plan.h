@@ -16,6 +16,7 @@ struct RowProblem {
   // Item sizes; 0 where the kernel has no such array. The addend is x's, or in the backward dy's.
   int addend, dy, dtotal, residual, scale, bias, dscale, dbias;
   bool aligned;  // every array but the statistics starts on a 16-byte boundary
+  bool plain;    // see Form::kPlain at RowForwardKernel
   int64_t workspace_bytes;
 };
 
@@ -23,7 +24,7 @@ struct RowPlan {
   Tier tier;
   RowTiling tiling;
   RowShared shared;
-  bool holds_all;  // the arrays are all in shared memory
+  bool in_registers;
 };
 
 // The plan to launch, then those to try if the device refuses it.

@@ -1,0 +1,33 @@
+"""Whole kernels issue no more than the memory allows. With `-s`, this prints the counts."""
+
+import dataclasses
+
+import budgets
+import emulator
+import pytest
+
+from benchmarks.cases import CASES, ROW_CASES
+
+pytestmark = [emulator.required, pytest.mark.jax_independent]
+
+# A row kernel's further rounds are all alike, and take long to count.
+FEWER_ROWS = [
+    dataclasses.replace(case, shape=(max(case.shape[0] // 4, 1), *case.shape[1:]))
+    for case in ROW_CASES["gpu"]
+]
+MOST_OUTSIDE_LOOPS = 0.25
+# Shares of the budget, and outside the loops. docs/kernels.md says why. They may not grow.
+KNOWN_MISSES = {}
+
+
+@pytest.mark.parametrize("case", [*CASES["gpu"], *FEWER_ROWS], ids=lambda case: case.label)
+@pytest.mark.parametrize("card", budgets.INSTRUCTIONS_PER_BYTE)
+def test_in_half_precision(card, case):
+    dtype = "float16" if card == "T4" else "bfloat16"
+    works = [work for op in ("forward", "backward") for work in budgets.work(case, op, card, dtype)]
+    assert len(works) >= 2
+    spent = max(work.per_element / work.budget for work in works)
+    outside = max(work.outside_loops for work in works)
+    print(f"\n{card}, {case.label}: {spent:.2f} of the budget, {outside:.2f} outside the loops")
+    most_spent, most_outside = KNOWN_MISSES.get((card, case.label), (1, MOST_OUTSIDE_LOOPS))
+    assert round(spent, 2) <= most_spent and round(outside, 2) <= most_outside
