@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS["gpu"])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--match", default="", help="only layers whose label holds this")
+    parser.add_argument("--seed", type=int, default=0, help="of the shapes that are drawn")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--clock",

@@ -1,7 +1,9 @@
 """Layers of real models."""
 
 import dataclasses
+import itertools
 import math
+import random
 
 # The tables that the GPU targets speak of.
 TRAINING = "forward and backward, with the activation"
@@ -31,6 +33,7 @@ class Case:
     def label(self) -> str:
         operation = {"batch": "BN", "group": "GN", "instance": "IN", "layer": "LN", "rms": "RMS"}
         name = f"{'add + ' * self.add}{'ada' * self.modulated}{operation[self.norm]}"
+        name += f" {self.activation}" * (self.model == "drawn" and not self.on_rows)
         notes = [*(["+ add"] * self.residual), *(["(NCL)"] * (self.axis == 1))]
         return " ".join([self.model, name, *notes, "x".join(map(str, self.shape))])
 
@@ -124,6 +127,32 @@ ODD_CASES = [
     Case("unaligned", "batch", (9000, 1001)),
     Case("unaligned", "batch", (16, 128, 2501), axis=1),
 ]
+
+
+def drawn(kind: str, seed: int, count: int = 10) -> list[Case]:
+    """Layers that nobody chose: "channels", "rows" or "odd", of 1 to 12 million elements."""
+    draw = random.Random(f"{kind} {seed}")
+
+    def between(least, most):
+        return round(least * (most / least) ** draw.random())
+
+    def case():
+        if kind == "rows" or (kind == "odd" and draw.random() < 0.3):
+            width = between(5, 5000) if kind == "odd" else 64 * between(1, 128)
+            shape = between(1, 64), between(16, 4096), width
+            return Case(
+                "drawn", draw.choice(["layer", "rms"]), shape, None, add=draw.random() < 0.5
+            )
+        norm = draw.choice(["batch", "group"])
+        grain = 32 if norm == "group" else 1 if kind == "odd" else 8
+        side, channels = between(*(2, 64) if kind == "odd" else (7, 128)), between(32, 2048)
+        shape = between(2, 256), side, side + (kind == "odd"), channels // grain * grain
+        activation = "relu" if draw.random() < (0.8 if norm == "batch" else 0.3) else "silu"
+        return Case("drawn", norm, shape, activation, activation == "relu" and draw.random() < 0.3)
+
+    candidates = (case() for _ in itertools.count())
+    return list(itertools.islice((c for c in candidates if 1e6 <= c.size <= 12e6), count))
+
 
 # A base case beyond the caches, and the axis of each that grows tenfold.
 SCALING = [

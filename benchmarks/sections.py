@@ -114,6 +114,12 @@ def odd_rows(options):
     return _layers(table, "train", options, shapes=cases.ODD_ROW_CASES, skip=skip)
 
 
+def drawn(options):
+    for kind in ("channels", "rows", "odd"):
+        table, shapes = f"forward and backward, drawn: {kind}", cases.drawn(kind, options.seed)
+        yield from _layers(table, "train", options, shapes=shapes, skip=["unfused", "xla"])
+
+
 def _block_runner(
     block: type[models.Block], layers: str, x: jax.Array, implementation: str | None
 ) -> Runner:
@@ -202,6 +208,7 @@ SECTIONS = {
         odd,
         rows,
         odd_rows,
+        drawn,
         blocks,
         scaling,
         overheads,

@@ -11,7 +11,8 @@ import jaxnorm
 from benchmarks import frameworks
 from jaxnorm._fuse.report import Report
 
-KERAS = ["ResNet50", "ResNet50V2", "DenseNet121", "InceptionV3", "Xception", "MobileNetV2", "MobileNetV3Small", "EfficientNetB0", "EfficientNetV2B0", "ConvNeXtTiny"]
+KERAS = ["ResNet50", "ResNet50V2", "DenseNet121", "InceptionV3", "Xception", "MobileNetV2"]
+KERAS += ["MobileNetV3Small", "EfficientNetB0", "EfficientNetV2B0", "ConvNeXtTiny"]
 HAIKU = ["ResNet50", "MobileNetV1"]
 VISION, TEXT = (1, 3, 224, 224), (1, 16)
 TRANSFORMERS = {

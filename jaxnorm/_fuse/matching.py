@@ -209,8 +209,8 @@ class Matcher:
             return None
         order = dict(zip(shared[1 - own], shared[own], strict=True))
         operand = self._broadcast_operand(
-            Kind.MUL, other, match, list(map(order.get, sorted(order)))
-        )  # type: ignore[arg-type]
+            Kind.MUL, other, match, [order[axis] for axis in sorted(order)]
+        )
         if not operand or other.aval.dtype not in FLOAT_TYPES:
             return None
         rest = (axis for axis in range(match.end.aval.ndim) if axis not in shared[own])

@@ -38,7 +38,7 @@ def recognise(graph: Graph, root: core.JaxprEqn, implementation: Implementation 
     causes: list[str] = []  # first those of an x whose variance it is
     # The earliest first: a layer norm is also the RMS norm of its deviations.
     summed = list(dict.fromkeys(_origin(graph, x) for x in _summed(graph, root)))[::-1]
-    attempts = [(x, None) for x in summed]
+    attempts: list[tuple[Any, Any]] = [(x, None) for x in summed]
     if given := _given_variance(graph, root):
         attempts += [(_origin(graph, x), given) for x in _normalized(graph, root)]
     for x, given in dict.fromkeys(attempts):

@@ -15,7 +15,7 @@ from jaxnorm._core.internals import Kind
 from jaxnorm._fuse import escapes, frameworks
 from jaxnorm._fuse.rewrite import Goal, rewritten
 from jaxnorm._fuse.tracing import Trace
-from jaxnorm._fuse.transform import checked_callable, is_for_gpu
+from jaxnorm._fuse.transform import checked_callable
 from jaxnorm._kernels import loader
 
 
@@ -241,7 +241,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
                 holder.restore(holder.contents)
         # For the norms that no fuse has seen, the rewriting notes what one would do.
         fused = {i: dataclasses.replace(n) for i, n in enumerate(collected) if n.under_fuse}
-        goal = Goal(config.requested(None), bool(is_for_gpu(trace.program.consts)))
+        goal = Goal(config.requested(None), bool(loader.is_for_gpu(trace.program.consts)))
         program = rewritten(trace.program, goal)
         found = dict.fromkeys(_occurrences(program.jaxpr))
     obstacle = _platform_obstacle()

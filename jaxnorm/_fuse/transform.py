@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -42,15 +42,6 @@ def checked_callable(fn: Any) -> None:
         )
 
 
-def is_for_gpu(arrays: Iterable[Any]) -> bool | None:
-    """Whether a program of these arrays runs on a GPU. None if it may yet be lowered for one."""
-    if (override := loader.override.value) and override.card:
-        return True
-    if platform := next(filter(None, map(internals.platform_of, arrays)), None):
-        return platform in ("gpu", "cuda")
-    return loader.default_platform() == "gpu" or None
-
-
 def _evaluated(program: core.ClosedJaxpr) -> list[jax.Array]:
     results = (var for eqn in program.jaxpr.eqns for var in eqn.outvars)
     with keeping_float64(*results, *program.out_avals):
@@ -60,7 +51,7 @@ def _evaluated(program: core.ClosedJaxpr) -> list[jax.Array]:
 
 
 def _values(program: core.ClosedJaxpr, save_memory: bool) -> list[jax.Array]:
-    on_gpu = is_for_gpu(program.consts)
+    on_gpu = loader.is_for_gpu(program.consts)
     goal = Goal(config.requested(None), bool(on_gpu), save_memory)
     with notes.fusing():
         likely = for_gpu = rewritten(program, goal)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -230,8 +231,8 @@ class _Source(NamedTuple):
     def moment(self, reader: Reader, var: Any, cover: Any, outputs: Arrays) -> jax.Array:
         """A value that the program derived from x's moments, from those of the kernels."""
         atoms = {Key(MEAN, cover): outputs.mean, _VAR: outputs.var}
-        terms = [
-            functools.reduce(jnp.multiply, map(atoms.__getitem__, term), number)
+        terms: list[Any] = [
+            math.prod(map(atoms.__getitem__, term), start=number)
             for term, number in (_in_moments(reader, var, cover) or {}).items()
         ]
         total = functools.reduce(jnp.add, terms).astype(var.aval.dtype)
@@ -285,7 +286,7 @@ def _in_moments(reader: Reader, var: Any, cover: Any) -> Form | None:
     if not atoms or not atoms <= meanings.keys():
         return None
     products = (
-        functools.reduce(forms.product, map(meanings.__getitem__, term), {(): number})
+        functools.reduce(forms.product, [{(): number}, *map(meanings.__getitem__, term)])
         for term, number in form.items()
     )
     result = forms.total(term for each in products for term in each.items())

@@ -6,15 +6,18 @@ from jaxnorm._core.options import Options
 from jaxnorm._core.roles import PARAMETERS, Arrays
 from jaxnorm._core.shapes import FLOAT_TYPES, expanded_shapes
 from jaxnorm._core.sharding import has_auto_axes, mesh_of
+from jaxnorm._kernels import loader
 
-# Up to this many positions, group norm's work on each channel outweighs that on x.
+# Up to this many positions, group norm's work on each channel outweighs that on x. With narrower
+# vectors than AVX-512's, a CPU's row kernels are faster only on a single position.
 _FEW_POSITIONS = 4
 
 
 def for_y_only(options: Options, arrays: Arrays) -> Options:
     """Those of a forward whose statistics nobody asks for, so that the row kernels may serve."""
     positions = math.prod(arrays.x.shape[axis] for axis in options.reduced)
-    few = isinstance(positions, int) and positions <= _FEW_POSITIONS
+    is_wide = loader.is_for_gpu([arrays.x]) or loader.has_widest_vectors()
+    few = isinstance(positions, int) and positions <= (_FEW_POSITIONS if is_wide else 1)
     few = few and not options.is_row_norm and arrays.pre_bias is None and not options.peers
     return options.replace(few_positions=few, statistics=not (few or options.is_row_norm))
 

@@ -5,7 +5,9 @@ import importlib
 import importlib.util
 import os
 import warnings
+from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -77,9 +79,31 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
+def used_ordinals() -> list[int]:
+    """CUDA's numbers for the GPUs that JAX uses in this process."""
+    own = (each for each in cuda_devices() if each.process_index == jax.process_index())
+    return [each.local_hardware_id for each in own]
+
+
 def default_platform() -> str:
     device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()
+
+
+def is_for_gpu(arrays: Iterable[Any]) -> bool | None:
+    """Whether a program of these arrays runs on a GPU. None if it may yet be lowered for one."""
+    if override.value and override.value.card:
+        return True
+    if platform := next(filter(None, map(internals.platform_of, arrays)), None):
+        return platform in ("gpu", "cuda")
+    return default_platform() == "gpu" or None
+
+
+def has_widest_vectors() -> bool:
+    """Whether the kernels that stand for the CPU's have AVX-512's, or are the CUDA ones."""
+    if override.value and override.value.workspace_bytes:
+        return True
+    return isinstance(_modules["cpu"], ModuleType) and instruction_sets()[-1] == "avx512"
 
 
 def instruction_sets() -> list[str]:
@@ -110,7 +134,8 @@ def load(platform: str) -> Backend:
     if platform == "cpu":
         return Backend(platform)
     # With no GPU there is no driver to ask, and the program is being lowered for another machine.
-    if cuda_devices() and (cause := kernels.probe()):
+    # A card that JAX does not use may be of any age.
+    if (used := used_ordinals()) and (cause := kernels.probe(used)):
         raise UnavailableError(
             f"jaxnorm's CUDA kernels cannot run here: {cause}. They need a GPU of compute "
             "capability 7.5 or later that JAXNORM_CUDA_ARCHS did not leave out, and a driver "

@@ -28,7 +28,7 @@ void Cover(int64_t elements) { elapsed.elements += elements, covered += elements
 void CoverBlock(const Block& block, int64_t) { Cover(block.rows * block.lanes * block.length); }
 
 void CoverRows(const Call& call, const RowTask& task) {
-  const int64_t passes = call.op == Op::kBackwardReduce ? 1 : 2;
+  const int64_t passes = call.op == Op::kForward || call.op == Op::kBackward ? 2 : 1;
   Cover(passes * (task.end - task.begin) * call.shape.outer * task.channels);
 }
 

@@ -39,7 +39,7 @@ def described(case):
     if case.norm == "batch":
         return 0, 1, before, channels, inner, 1, 1
     samples, group = case.shape[0], channels // GROUPS if case.norm == "group" else 1
-    return int(before // samples <= 4), samples, before // samples, channels, 1, 1, group
+    return int(before == samples), samples, before // samples, channels, 1, 1, group
 
 
 @pytest.mark.parametrize("threads", [2, 16, 64])
@@ -50,8 +50,9 @@ def test_every_thread_gets_an_even_share_and_little_is_merged(dry_run, threads, 
         share = covered / threads
         # Two passes; a third where there are too few rows for each thread to have its own sums.
         assert covered in (2 * case.size, 3 * case.size), case.label
-        # One thread takes a whole row.
-        rows = case.size // case.shape[-1] if case.on_rows else case.size
-        unavoidable = math.ceil(rows / threads) * threads / rows
-        assert busiest <= max(1.125, unavoidable) * share, case.label
+        # A thread takes a whole row, or a whole piece of all the rows if they are few and long.
+        parts = case.size // case.shape[-1] if case.on_rows else case.size
+        parts = case.shape[-1] / 8192 if case.shape[-1] >= 65536 else parts
+        unavoidable = math.ceil(parts / threads) * threads / parts
+        assert busiest <= max(1.125, unavoidable + 1e-9) * share, case.label
         assert merged <= share / 16, case.label

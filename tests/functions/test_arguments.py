@@ -161,7 +161,7 @@ def replace_module(monkeypatch):
 
 class OldDriver:
     @staticmethod
-    def probe():
+    def probe(devices):
         return "the driver is too old"
 
 
@@ -170,7 +170,7 @@ class OldDriver:
 )
 def test_a_gpu_without_kernels_warns_once(replace_module, monkeypatch, module, cause):
     replace_module("cuda", module)
-    monkeypatch.setattr(loader, "cuda_devices", lambda: ["a GPU"])
+    monkeypatch.setattr(loader, "used_ordinals", lambda: [0])
     with pytest.warns(UserWarning, match=cause) as caught:
         for norm in (batch_norm, instance_norm):
             assert not targets(lowered(norm, X, platform="cuda"))

@@ -10,6 +10,8 @@ import pytest
 from backends import TestBackend, parameters
 from trial import Trial
 
+from jaxnorm._kernels import loader
+
 pytestmark = pytest.mark.jax_independent
 
 each_norm = pytest.mark.parametrize("norm", ["layer", "rms"])
@@ -50,3 +52,27 @@ def test_long_sums(request, target, norm, shape):
 def test_long_sums_on_one_emulated_sm(norm, shape):
     with emulator.pretending(emulator.Settings(sms=1, largest_cluster=1)):
         check(TestBackend("emulator"), norm, shape)
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        Trial("layer", (3, 70001), add=True),
+        Trial("rms", (1, 66000), dtype="bfloat16", bias=None, add=True),
+        Trial("layer", (2, 2, 65536), scale="sample", bias="sample", dtype="float64"),
+        Trial("layer", (2, 70000), mask="elements", residual="float32", activation="silu"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("target", parameters(lambda each: each.kind == "cpu"))
+def test_rows_that_threads_share(target, trial):
+    with target.active():
+        trial.check(target)
+
+
+@pytest.mark.parametrize("groups", [4, 64])
+@pytest.mark.parametrize("target", parameters(lambda each: each.kind == "cpu"))
+def test_few_positions_on_the_row_kernels_of_any_processor(monkeypatch, target, groups):
+    monkeypatch.setattr(loader, "has_widest_vectors", lambda: True)
+    with target.active():
+        Trial("group", (70, 3, 64), groups=groups, activation="silu").check(target)

@@ -13,6 +13,12 @@ struct FixedFormula : Formula<kActivation, Math<A>> {
 
   explicit FixedFormula(const Call& call)
       : Formula<kActivation, Math<A>>(MakeFormula<kActivation, Math<A>>(call.slope)) {}
+
+  // For a result in a half type.
+  JAXNORM_INLINE Vec<A> CoarseValue(Vec<A> z) const {
+    if constexpr (IsCostly(kActivation)) return Formula<kActivation, CoarseMath>{}.Value(z);
+    return this->Value(z);
+  }
 };
 
 // This and all later activations can share one copy of the passes, which keeps the build short.

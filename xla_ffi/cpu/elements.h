@@ -96,7 +96,11 @@ class Elements {
   JAXNORM_INLINE void Apply(int64_t i, Count count, const VectorCoefficients<A>& with,
                             bool stream) const {
     const V z = Preactivation(i, count, Load<A>(x_ + i, count) - with.center, with);
-    StoreEither(y_, y_is_f32_, i, formula_.Value(z), count, stream);
+    if constexpr (sizeof(X) == 2 && !kGeneral) {
+      Store<A>(static_cast<X*>(y_) + i, formula_.CoarseValue(z), count, stream);
+    } else {
+      StoreEither(y_, y_is_f32_, i, formula_.Value(z), count, stream);
+    }
     if constexpr (kMayHaveSigns) {
       if (signs_) StoreSigns(i, count, ToBits<A>(formula_.IsSteep(z)));
     }

@@ -98,5 +98,19 @@ struct Math {
   }
 };
 
+// For a value that is rounded to a half type at once. Its sigmoid is within 8e-5 of itself, a third
+// of float16's rounding. A slope may not use it: the parameters' gradients are float32.
+struct CoarseMath : Math<float> {
+  static JAXNORM_INLINE Values Sigmoid(Values z) {
+    using E = Exponential<float>;
+    constexpr float kRounder = (3 << 22) + E::kBias, kLog2E = 1 / E::kLn2;
+    z = AtLeast(AtMost(z, -E::kLeast), -E::kMost);
+    const Values rounded = kRounder - z * kLog2E, rest = (kRounder - rounded) - z * kLog2E;
+    // The cubic that is nearest to 2^rest from -1/2 to 1/2.
+    const Values near = Polynomial<float>(rest, 0.99992807, 0.69326099, 0.24261112, 0.05517167);
+    return 1 / (1 + BitCast<Values>(BitCast<Bits<float>>(rounded) << 23) * near);
+  }
+};
+
 }  // namespace
 }  // namespace jaxnorm::cpu

@@ -129,6 +129,8 @@ class RowBatch {
     return size > 0;
   }
 
+  int64_t RowSize() const { return layout_.outer * layout_.width; }
+
   // Calls body(lane, index of the row).
   template <typename Body>
   JAXNORM_INLINE void ForEachRow(Body body) const {

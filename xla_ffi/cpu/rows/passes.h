@@ -131,7 +131,7 @@ class RowPasses {
   }
 
   V Counts(const Batch& batch) const {
-    if (!kGeneral || !call_.mask) return Splat(A(call_.shape.outer * call_.shape.group));
+    if (!kGeneral || !call_.mask) return Splat(A(batch.RowSize()));
     const auto visit = [mask = call_.mask](Place at, auto count) JAXNORM_LAMBDA {
       return RowSums<V>{Counted(Splat(A(1)), mask, at, count), V{}};
     };

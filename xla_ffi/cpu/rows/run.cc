@@ -7,6 +7,7 @@
 
 #include "xla_ffi/cpu/merge.h"
 #include "xla_ffi/cpu/plan.h"
+#include "xla_ffi/cpu/rows/pieces.h"
 #include "xla_ffi/cpu/run.h"
 
 namespace jaxnorm::cpu {
@@ -64,6 +65,7 @@ class Runner {
         cuts_(call, SamplesPerTask(call.shape)) {}
 
   void Run() const {
+    if (HasFewLongRows(call_.shape)) return Pieces<A>(call_, kernel_, workers_, stores_).Run();
     if (!call_.dscale && !call_.dbias) return WithoutSums(call_);
     const Shape& shape = call_.shape;
     const bool one_row = shape.outer == 1 && shape.group == channels_;

@@ -12,7 +12,7 @@ struct RowTask {
   int64_t begin, end;
   void *dscale, *dbias;  // a row of sums for each of those spans; null where not wanted
   Stores stores;
-  // All of them; or, to sum the gradients with given statistics, a part of a sample's one row.
+  // All of them; or a part of a sample's one row, whose statistics and sums are then that part's.
   int64_t first_channel, channels;
 };
 
