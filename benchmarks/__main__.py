@@ -25,7 +25,7 @@ def machine(platform: str) -> dict[str, str]:
     device = jax.devices()[0].device_kind
     if platform == "cpu":
         name = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
-        instructions = os.environ.get("JAXNORM_CPU_ISA") or loader.instruction_sets()[-1]
+        instructions = loader.instruction_set()
         device = f"{name[1] if name else device}, {os.cpu_count()} cores, {instructions}"
         device += "" if "MALLOC_MMAP_MAX_" in os.environ else ", default allocator"
     packages = [name for name in ("jax", "flax", "torch") if name not in ABSENT]

@@ -42,11 +42,14 @@ class Network(nn.Module):
     """A stem, a block with batch norm and a block with group norm. It knows nothing of jaxnorm."""
 
     width: int = 32
+    axis_name: str | None = AXIS
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         def batch_norm(x: jax.Array) -> jax.Array:
-            return nn.BatchNorm(use_running_average=not train, momentum=0.9, axis_name=AXIS)(x)
+            return nn.BatchNorm(
+                use_running_average=not train, momentum=0.9, axis_name=self.axis_name
+            )(x)
 
         def group_norm(x: jax.Array) -> jax.Array:
             return nn.GroupNorm(num_groups=8)(x)
@@ -129,7 +132,7 @@ def kernels(program: str) -> list[str]:
     return sorted(set(re.findall(r'custom_call_target="(jaxnorm_\w+)"', program)))
 
 
-def compare(devices: Sequence[jax.Device], steps: int) -> None:
+def train_both(devices: Sequence[jax.Device], steps: int) -> None:
     train, held_out = load()
     mesh = Mesh(np.array(devices), (AXIS,))
     batch_size = max(BATCH_SIZE // len(devices), 1) * len(devices)
@@ -168,6 +171,19 @@ def compare(devices: Sequence[jax.Device], steps: int) -> None:
         print(f"{name:<10}{score:>18.1%}{statistics.median(seconds[name]) * 1e3:>11.2f} ms")
 
 
+def measure() -> None:
+    """What `fuse` gains on one device, with a larger batch than the training had."""
+    network, batch = Network(axis_name=None), next(batches(load()[0], 8 * BATCH_SIZE, 1))
+    variables = jax.jit(network.init, static_argnums=2)(jax.random.key(0), batch.images, False)
+
+    def loss(params: Any, batch_stats: Any, batch: Digits) -> tuple[jax.Array, Any]:
+        variables = {"params": params, "batch_stats": batch_stats}
+        logits, updates = network.apply(variables, batch.images, True, mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean(), updates
+
+    print(f"\n{jaxnorm.compare(loss, variables['params'], variables['batch_stats'], batch)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400, help="training steps (default: 400)")
@@ -175,7 +191,8 @@ def main() -> None:
     if steps < 10:
         parser.error(f"--steps must be at least 10, got {steps}")
     jax.config.update("jax_num_cpu_devices", VIRTUAL_DEVICES)  # unused where there is a GPU
-    compare(jax.devices(), steps)
+    train_both(jax.devices(), steps)
+    measure()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from jaxnorm._api.moments import Moments, merge_moments
 from jaxnorm._api.row_functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxnorm._api.running import update_running
 from jaxnorm._core.config import default_implementation
+from jaxnorm._fuse.comparison import compare
+from jaxnorm._fuse.override import override
 from jaxnorm._fuse.report import explain
 from jaxnorm._fuse.transform import fuse
 
@@ -19,6 +21,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
+    "compare",
     "default_implementation",
     "explain",
     "export_checks",
@@ -29,6 +32,7 @@ __all__ = [
     "merge_moments",
     "moments",
     "normalize",
+    "override",
     "rms_norm",
     "update_running",
 ]

@@ -17,13 +17,13 @@ from jax.typing import ArrayLike
 from jaxnorm._api import checks
 from jaxnorm._api.functions import Activation
 from jaxnorm._api.moments import Moments
-from jaxnorm._core.options import Implementation, Op
+from jaxnorm._core.options import Implementation
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import Shape, statistics_dtype
-from jaxnorm._layers import batch_stats, modules
-from jaxnorm._layers.batch_stats import State
+from jaxnorm._fuse.recalibration import for_linen as recalibrate
+from jaxnorm._layers import batch_stats, modules, training
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "recalibrate"]
 
 
 def _keyword(default: Any) -> Any:
@@ -41,6 +41,27 @@ def _with_parameters(layer: Any, x: jax.Array, axes: modules.Axes) -> tuple[Arra
     return operands, modules.result_dtype(layer.dtype, *operands.values())
 
 
+def _declare_state(layer: Any, shape: Shape, counted: bool = False) -> dict[str, linen.Variable]:
+    dtype = jnp.float32 if layer.force_float32_reductions else layer.param_dtype
+    variables = {
+        "mean": layer.variable("batch_stats", "mean", jnp.zeros, shape, dtype),
+        "var": layer.variable("batch_stats", "var", jnp.ones, shape, dtype),
+    }
+    if counted:
+        variables["count"] = layer.variable("batch_stats", "count", jnp.zeros, shape, "float32")
+    return variables
+
+
+def _store(layer: Any, variables: dict[str, linen.Variable], batch: Moments, x: jax.Array) -> None:
+    # Flax's state is promoted with the type in which Flax would have taken the statistics.
+    dtype = modules.result_dtype(layer.dtype, x)
+    if layer.force_float32_reductions:
+        dtype = statistics_dtype(dtype)
+    state = batch_stats.promoted({name: each.value for name, each in variables.items()}, dtype)
+    for name, value in batch_stats.updated(layer, state, batch).items():
+        variables[name].value = value
+
+
 class BatchNorm(linen.BatchNorm):
     """`flax.linen.BatchNorm` on jaxnorm's kernels, with a fused residual and activation.
 
@@ -56,6 +77,10 @@ class BatchNorm(linen.BatchNorm):
       skip_nonfinite: leave a channel's state alone if the batch's statistics are not finite.
       momentum: None keeps the exact pooled moments of all batches seen, and their `count`. A
         count that is zero or missing starts again, whatever mean and var hold.
+      virtual_batch_size: ghost batch norm. Each run of so many consecutive samples has its own
+        statistics, and the state follows their average.
+      renorm: batch renormalization, as `(r_max, d_max)`, which may be traced. In training the
+        batch's statistics are corrected toward the running ones, within these limits.
     """
 
     momentum: float | None = 0.99  # type: ignore[assignment]
@@ -64,6 +89,8 @@ class BatchNorm(linen.BatchNorm):
     track_running_stats: bool = _keyword(True)
     unbiased_running_var: bool = _keyword(False)
     skip_nonfinite: bool = _keyword(False)
+    virtual_batch_size: int | None = _keyword(None)
+    renorm: tuple[ArrayLike, ArrayLike] | None = _keyword(None)
 
     @linen.compact
     def __call__(
@@ -94,20 +121,21 @@ class BatchNorm(linen.BatchNorm):
         initializing = self.is_initializing()
         updating = self.track_running_stats and update_stats and not (frozen or initializing)
         variables = {}
-        if self.track_running_stats and (frozen or initializing or updating):
+        if self.track_running_stats and (
+            frozen or initializing or updating or self.renorm is not None
+        ):
             counted = self.momentum is None and (initializing or updating)
-            variables = self._declare_state(modules.feature_shape(axes, x.shape), counted)
+            variables = _declare_state(self, modules.feature_shape(axes, x.shape), counted)
         state = {name: variable.value for name, variable in variables.items()}
 
         operands, dtype = _with_parameters(self, x, axes)
         operands |= Arrays(mask=mask, residual=residual)
         if frozen:
             operands |= Arrays(mean=state["mean"], var=state["var"])
-        op: Op = "apply" if frozen else "forward"
-        y, batch = modules.run(self, op, axes, operands, dtype, synchronize=not initializing)
+            return modules.run(self, "apply", axes, operands, dtype)[0]
+        y, batch = training.batch_norm(self, axes, operands, dtype, state, not initializing)
         if updating:
-            for name, value in self._next_state(state, batch, x).items():
-                variables[name].value = value
+            _store(self, variables, batch, x)
         return y
 
     @linen.nowrap
@@ -118,25 +146,6 @@ class BatchNorm(linen.BatchNorm):
         return linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-
-    @linen.nowrap
-    def _declare_state(self, shape: Shape, counted: bool) -> dict[str, linen.Variable]:
-        dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        variables = {
-            "mean": self.variable("batch_stats", "mean", jnp.zeros, shape, dtype),
-            "var": self.variable("batch_stats", "var", jnp.ones, shape, dtype),
-        }
-        if counted:
-            variables["count"] = self.variable("batch_stats", "count", jnp.zeros, shape, "float32")
-        return variables
-
-    @linen.nowrap
-    def _next_state(self, state: State, batch: Moments, x: jax.Array) -> State:
-        # Flax's state is promoted with the type in which Flax would have taken the statistics.
-        dtype = modules.result_dtype(self.dtype, x)
-        if self.force_float32_reductions:
-            dtype = statistics_dtype(dtype)
-        return batch_stats.updated(self, batch_stats.promoted(state, dtype), batch)
 
 
 class GroupNorm(linen.GroupNorm):
@@ -192,21 +201,45 @@ class InstanceNorm(linen.InstanceNorm):
 
     Attributes:
       activation, implementation: as in `jaxnorm.instance_norm`.
+      track_running_stats: keep `batch_stats` that follow the average of the samples' statistics,
+        as PyTorch can. Without it the next three are ignored.
+      use_running_average: normalize by those, as in evaluation. Give it here or in the call.
+      momentum: the weight of the old value.
+      unbiased_running_var: store each sample's variance times `count / (count - 1)`.
     """
 
     activation: Activation = _keyword(None)
     implementation: Implementation | None = _keyword(None)
+    track_running_stats: bool = _keyword(False)
+    use_running_average: bool | None = _keyword(None)
+    momentum: float = _keyword(0.99)
+    unbiased_running_var: bool = _keyword(False)
 
     @linen.compact
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        use_running_average: bool | None = None,
     ) -> jax.Array:
         """Normalizes x, whose axis 0 is the batch. The arguments and errors are `BatchNorm`'s."""
         x = checks.array(x, "x")
         axes = modules.instance_axes(self, x.shape)
         operands, dtype = _with_parameters(self, x, axes)
         operands |= Arrays(mask=mask, residual=residual)
-        return modules.run(self, "forward", axes, operands, dtype)[0]
+        if not self.track_running_stats:
+            return modules.run(self, "forward", axes, operands, dtype)[0]
+        training.check_instance_state(self)
+        variables = _declare_state(self, modules.feature_shape(axes, x.shape))
+        if linen.merge_param("use_running_average", self.use_running_average, use_running_average):
+            operands |= Arrays(mean=variables["mean"].value, var=variables["var"].value)
+            return modules.run(self, "apply", modules.Axes(axes.features), operands, dtype)[0]
+        y, batch = training.instance_norm(self, axes, operands, dtype, not self.is_initializing())
+        if not self.is_initializing():
+            _store(self, variables, batch, x)
+        return y
 
 
 def _over_features(

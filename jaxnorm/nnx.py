@@ -25,9 +25,10 @@ from jaxnorm._core import config
 from jaxnorm._core.options import Implementation
 from jaxnorm._core.roles import Arrays
 from jaxnorm._fuse.nnx import fuse
-from jaxnorm._layers import batch_stats, modules
+from jaxnorm._fuse.recalibration import for_nnx as recalibrate
+from jaxnorm._layers import batch_stats, modules, training
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "fuse"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "fuse", "recalibrate"]
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
@@ -85,6 +86,24 @@ def _check_features(num_features: int, x: jax.Array, axes: modules.Axes) -> None
         )
 
 
+def _store(layer: Any, batch: Moments) -> None:
+    variables = {"mean": layer.mean, "var": layer.var}
+    if layer.momentum is None:
+        if not hasattr(layer, "count"):
+            raise ValueError(
+                "momentum=None needs a count, which only the constructor adds. Build the layer "
+                "with momentum=None, or use jaxnorm.nnx.recalibrate."
+            )
+        variables["count"] = layer.count
+    state = {name: variable[...] for name, variable in variables.items()}
+    if jnp.iscomplexobj(batch.mean):
+        state = batch_stats.promoted(state, np.dtype(np.complex64))
+    if batch.mean.ndim != 1:
+        batch = Moments(*(value.ravel() for value in batch))
+    for name, value in batch_stats.updated(layer, state, batch).items():
+        variables[name].set_value(lax.stop_gradient(value))
+
+
 class BatchNorm(nnx.BatchNorm):
     """`flax.nnx.BatchNorm` on jaxnorm's kernels, with a fused residual and activation.
 
@@ -100,7 +119,14 @@ class BatchNorm(nnx.BatchNorm):
       skip_nonfinite: leave a channel's state alone if the batch's statistics are not finite.
       momentum: None keeps the exact pooled moments of all batches seen, and their `count`. A
         count of zero starts again, whatever mean and var hold.
+      virtual_batch_size: ghost batch norm. Each run of so many consecutive samples has its own
+        statistics, and the state follows their average.
+      renorm: batch renormalization, as `(r_max, d_max)`, which may be traced. In training the
+        batch's statistics are corrected toward the running ones, within these limits.
     """
+
+    virtual_batch_size: int | None = None
+    renorm: tuple[ArrayLike, ArrayLike] | None = None
 
     @_extends(nnx.BatchNorm)
     def __init__(
@@ -111,6 +137,8 @@ class BatchNorm(nnx.BatchNorm):
         track_running_stats: bool = True,
         unbiased_running_var: bool = False,
         skip_nonfinite: bool = False,
+        virtual_batch_size: int | None = None,
+        renorm: tuple[ArrayLike, ArrayLike] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -118,6 +146,11 @@ class BatchNorm(nnx.BatchNorm):
         self.track_running_stats = track_running_stats
         self.unbiased_running_var = unbiased_running_var
         self.skip_nonfinite = skip_nonfinite
+        self.virtual_batch_size = virtual_batch_size
+        training.check_renorm(renorm, track_running_stats)
+        if renorm is not None:
+            is_array = any(isinstance(each, jax.Array | np.ndarray) for each in renorm)
+            self.renorm = nnx.data(tuple(renorm)) if is_array else tuple(renorm)  # type: ignore[assignment]
         if not track_running_stats:
             self.mean = self.var = nnx.data(None)  # type: ignore[arg-type]
         elif self.momentum is None:
@@ -158,9 +191,13 @@ class BatchNorm(nnx.BatchNorm):
         operands |= Arrays(mask=mask, residual=residual)
         if frozen:
             return modules.run(self, "apply", axes, operands, dtype)[0]
-        y, batch = modules.run(self, "forward", axes, operands.without("mean", "var"), dtype)
+        state, operands = (
+            {"mean": operands.mean, "var": operands.var},
+            operands.without("mean", "var"),
+        )
+        y, batch = training.batch_norm(self, axes, operands, dtype, state, synchronize=True)
         if self.track_running_stats and update_stats:
-            self._store(batch)
+            _store(self, batch)
         return y
 
     def _uses_stored_statistics(self, use_running_average: bool | None, update_stats: bool) -> bool:
@@ -172,23 +209,6 @@ class BatchNorm(nnx.BatchNorm):
                 "or to the call, or use .train(), .eval() or nnx.view."
             )
         return self.track_running_stats and bool(use_running_average)
-
-    def _store(self, batch: Moments) -> None:
-        variables = {"mean": self.mean, "var": self.var}
-        if self.momentum is None:
-            if not hasattr(self, "count"):
-                raise ValueError(
-                    "momentum=None needs a count, which only the constructor adds. Build the "
-                    "layer with momentum=None, then load this one's state with nnx.update."
-                )
-            variables["count"] = self.count
-        state = {name: variable[...] for name, variable in variables.items()}
-        if jnp.iscomplexobj(batch.mean):
-            state = batch_stats.promoted(state, np.dtype(np.complex64))
-        if batch.mean.ndim != 1:
-            batch = Moments(*(value.ravel() for value in batch))
-        for name, value in batch_stats.updated(self, state, batch).items():
-            variables[name].set_value(lax.stop_gradient(value))
 
 
 class GroupNorm(nnx.GroupNorm):
@@ -253,7 +273,14 @@ class InstanceNorm(nnx.InstanceNorm):
 
     Args:
       activation, implementation: as in `jaxnorm.instance_norm`.
+      track_running_stats: keep a `mean` and a `var` that follow the average of the samples'
+        statistics, as PyTorch can. Without it the next three are ignored.
+      use_running_average: normalize by those. `.train()` and `.eval()` set it.
+      momentum: the weight of the old value.
+      unbiased_running_var: store each sample's variance times `count / (count - 1)`.
     """
+
+    track_running_stats: bool = False
 
     @_extends(nnx.InstanceNorm)
     def __init__(
@@ -261,20 +288,50 @@ class InstanceNorm(nnx.InstanceNorm):
         *args: Any,
         activation: Activation = None,
         implementation: Implementation | None = None,
+        track_running_stats: bool = False,
+        use_running_average: bool = False,
+        momentum: float = 0.99,
+        unbiased_running_var: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         _set_options(self, activation, implementation)
+        self.track_running_stats = track_running_stats
+        self.use_running_average = use_running_average
+        self.momentum = momentum
+        self.unbiased_running_var = unbiased_running_var
+        training.check_instance_state(self)
+        if track_running_stats:
+            self.mean = nnx.BatchStat(jnp.zeros(self.num_features, jnp.float32))
+            self.var = nnx.BatchStat(jnp.ones(self.num_features, jnp.float32))
 
     def __call__(
-        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        use_running_average: bool | None = None,
     ) -> jax.Array:
         """Normalizes x, whose axis 0 is the batch. The arguments and errors are `BatchNorm`'s."""
         x = checks.array(x, "x")
         axes = modules.instance_axes(self, x.shape)
         operands, dtype = _operands(self, x, axes)
         operands |= Arrays(mask=mask, residual=residual)
-        return modules.run(self, "forward", axes, operands, dtype)[0]
+        if not self.track_running_stats:
+            return modules.run(self, "forward", axes, operands, dtype)[0]
+        if self.use_running_average if use_running_average is None else use_running_average:
+            shape = modules.feature_shape(axes, x.shape)
+            operands |= Arrays(mean=self.mean[...].reshape(shape), var=self.var[...].reshape(shape))
+            return modules.run(self, "apply", modules.Axes(axes.features), operands, dtype)[0]
+        y, batch = training.instance_norm(self, axes, operands, dtype, synchronize=True)
+        _store(self, batch)
+        return y
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
 
 
 def _over_features(

@@ -17,7 +17,7 @@ for package in "$folder"/apt/archives/*.deb; do dpkg --extract "$package" "$root
 version=$(readlink "$root/usr/bin/python3")
 python -m pip install --quiet --target "$folder/site" --only-binary :all: \
   --python-version "${version#python}" \
-  --platform=manylinux{2014,_2_27,_2_28}_aarch64 jax pytest
+  --platform=manylinux{2014,_2_27,_2_28}_aarch64 jax tqdm pytest
 
 cat > "$folder/python" <<END
 #!/bin/sh

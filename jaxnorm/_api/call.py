@@ -9,12 +9,13 @@ import numpy as np
 from jax.experimental.jet import JetTracer
 
 from jaxnorm._api import checks, notes
+from jaxnorm._api.ghost import Runs
 from jaxnorm._api.order import Order
 from jaxnorm._core import config, recognition
 from jaxnorm._core.options import Op, Options
 from jaxnorm._core.primitives import inline_jit, inlined
 from jaxnorm._core.roles import PARAMETERS, STATISTICS, Arrays
-from jaxnorm._core.shapes import statistics_dtype
+from jaxnorm._core.shapes import Shape, statistics_dtype
 from jaxnorm._core.sharding import with_x_leading
 from jaxnorm._kernels import limits
 from jaxnorm._norm import primitive
@@ -29,6 +30,19 @@ class Axes(NamedTuple):
     num_groups: int | None = None  # splits the last feature axis; None gives one per channel
     pooled: tuple[int, ...] = ()  # feature axes that it covers all the same, as in layer norm
     centered: bool = True  # False for RMS norm
+    runs: Runs | None = None  # of samples, which are then kept apart too
+
+
+def in_runs(axes: Axes, size: Any, shape: Shape, axis_name: Any, groups: Any) -> Axes:
+    """Those of a ghost batch norm, if there is a `virtual_batch_size`."""
+    if size is None:
+        return axes
+    if 0 in axes.features or not shape:
+        raise ValueError(
+            "virtual_batch_size splits axis 0, so that must be the batch, got the channels there "
+            f"in shape {shape}. Move the channels, or leave it out."
+        )
+    return axes._replace(runs=Runs.of(size, shape, checks.peers(axis_name, groups)))
 
 
 def run(
@@ -43,6 +57,7 @@ def run(
     axis_index_groups: Any = None,
     implementation: Any = None,
     layer: Any = None,
+    with_moments: bool = False,
 ) -> Arrays:
     """Checks and runs "forward", "moments", or "apply" (which is given mean and var).
 
@@ -50,7 +65,7 @@ def run(
     `layer` is the module that calls, for `explain`.
 
     Returns y unless for "moments", the total if there is an addend, and the statistics if there is
-    just one for each feature. Those are shaped like the feature axes.
+    just one for each feature or run, or if `with_moments`. Those lack the axes that they cover.
     """
     arrays = operands.map(lambda role, value: checks.array(value, role))
     if arrays.addend is not None:
@@ -64,7 +79,7 @@ def run(
     epsilon = checks.epsilon(epsilon)
     if not isinstance(epsilon, float):
         arrays, epsilon = arrays | Arrays(epsilon=epsilon), 0.0
-    (features, kept, num_groups, pooled, centered), shape = axes, arrays.x.shape
+    (features, kept, num_groups, pooled, centered, runs), shape = axes, arrays.x.shape
     apart = {*features, *kept} - {*pooled}
     options = Options(
         features=tuple(i - len(shape) for i in features),
@@ -74,14 +89,14 @@ def run(
         centered=centered,
         epsilon=epsilon,
         activation=fused,
-        peers=checks.peers(axis_name, axis_index_groups),
+        peers=runs.sharing if runs else checks.peers(axis_name, axis_index_groups),
         implementation=config.requested(implementation),
     )
-    with_moments = op != "apply" and not (kept or pooled) and num_groups is None
+    with_moments = op != "apply" and (with_moments or not (kept or pooled or num_groups))
     if op == "forward" and not with_moments:
         options = limits.for_y_only(options, arrays)
-    norm = functools.partial(_norm, op, options, with_moments)
-    if notes.collecting.value is not None:
+    norm = functools.partial(_norm, op, options, with_moments, runs)
+    if notes.collecting.value is not None and not (op == "moments" and layer is not None):
         obstacle = _obstacle(options, _checked(op, options, arrays))
         is_given = op == "apply" and options.implementation is None
         with notes.noted(layer, arrays.x, obstacle, _given(op, options, arrays), is_given):
@@ -166,21 +181,25 @@ def _given(op: Op, options: Options, arrays: Arrays) -> tuple[str, ...] | None:
 
 
 # Jitted, so that an eager call costs one dispatch.
-@inline_jit(0, 1, 2)
+@inline_jit(0, 1, 2, 3)
 @jax.named_scope("jaxnorm")
-def _norm(op: Op, options: Options, with_moments: bool, arrays: Arrays) -> Arrays:
+def _norm(
+    op: Op, options: Options, with_moments: bool, runs: Runs | None, arrays: Arrays
+) -> Arrays:
     small = statistics_dtype(arrays.x.dtype)
     arrays = with_x_leading(_checked(op, options, arrays))
     obstacle = _obstacle(options, arrays)
     if obstacle and options.implementation == "native":
         raise limits.refusal(obstacle)
     results, arrays = arrays.only("total"), arrays.without("total")
+    arrays = runs.operands(options, arrays) if runs else arrays
     if obstacle:
         results |= primitive.in_plain_jax(op, options, arrays)
     else:
         order = Order.of(options, arrays.x.ndim)
         moved = order.options(options), order.operands(options, arrays)
         results |= order.results(primitive.bind(op, *moved))
+    results = runs.results(results) if runs else results
     if arrays.x.dtype == np.float64:  # the moments' type follows x as it was given
         results |= results.only(*STATISTICS).map(lambda _, each: each.astype(small))
     return results.without("mean_error") if with_moments else results.only("y", "total")

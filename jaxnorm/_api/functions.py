@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._api import call, checks
+from jaxnorm._api import call, checks, ghost
 from jaxnorm._api.moments import Moments
 from jaxnorm._core.options import Implementation
 from jaxnorm._core.roles import Arrays
@@ -47,6 +47,7 @@ def batch_norm(
     axis_name: AxisName = None,
     axis_index_groups: IndexGroups = None,
     implementation: Implementation | None = None,
+    virtual_batch_size: int | None = None,
 ) -> tuple[jax.Array, Moments]:
     """Normalizes each channel by its moments over all other axes.
 
@@ -70,6 +71,8 @@ def batch_norm(
       axis_index_groups: lists of indices along `axis_name` that merge among themselves.
       implementation: "native" for the kernels or an error, "xla" for plain JAX, or None for
         `default_implementation`, else `JAXNORM_IMPLEMENTATION`, else the best path at hand.
+      virtual_batch_size: ghost batch norm. Each run of so many consecutive samples has its own
+        statistics, and the moments that are returned are their averages.
 
     Returns:
       y, and the batch's `Moments` for `update_running`. Gradients flow through both.
@@ -78,6 +81,7 @@ def batch_norm(
       TypeError, ValueError: an argument is wrong, or "native" cannot serve the call.
     """
     x, axes = _input(x, axis)
+    axes = call.in_runs(axes, virtual_batch_size, x.shape, axis_name, axis_index_groups)
     results = call.run(
         "forward",
         axes,
@@ -89,7 +93,8 @@ def batch_norm(
         axis_index_groups=axis_index_groups,
         implementation=implementation,
     )
-    return results.y, Moments(results.count, results.mean, results.var)
+    batch = Moments(results.count, results.mean, results.var)
+    return results.y, ghost.average(axes.runs, batch) if axes.runs else batch
 
 
 def group_norm(

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import inspect
 import pathlib
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend import core
 
+from jaxnorm._api import paths
 from jaxnorm._core import internals
 
 
@@ -52,20 +51,16 @@ def fusing() -> contextlib.AbstractContextManager[None]:
 
 def _where(layer: Any) -> str:
     """The module's path, or else the user's line."""
-    if path := getattr(getattr(layer, "scope", None), "path", None):
-        return "/".join(path)
-    if isinstance(path := getattr(layer, "path", None), str):  # Keras's
+    if not hasattr(layer, "scope") and isinstance(
+        path := getattr(layer, "path", None), str
+    ):  # Keras's
         return path
-    frames = [each.frame for each in inspect.stack(context=0)]
-    if layer is not None and (nnx := sys.modules.get("flax.nnx")):
-        # An NNX module does not know its path, but the outermost first argument does.
-        for frame in reversed(frames):
-            if isinstance(root := next(iter(frame.f_locals.values()), None), nnx.Module):
-                for path, node in nnx.iter_graph(root):
-                    if node is layer and path:
-                        return "/".join(map(str, path))
+    if layer is not None and (path := paths.of(layer)):
+        return "/".join(path)
     libraries = ("jaxnorm", "jax", "flax", "equinox", "keras", "contextlib")
-    user = next(f for f in frames if f.f_globals.get("__name__", "").split(".")[0] not in libraries)
+    user = next(
+        f for f in paths.callers() if f.f_globals.get("__name__", "").split(".")[0] not in libraries
+    )
     return f"{pathlib.Path(user.f_code.co_filename).name}:{user.f_lineno}"
 
 
@@ -78,9 +73,8 @@ def noted(
     is_given: bool = False,
 ) -> Iterator[None]:
     """Names the equations within after a new note. Only while `collecting`."""
-    notes, stock = collecting.value, getattr(layer, "stock_layer", None)
-    where = _where(layer if stock is None else stock)
-    foreign = None if stock is None else "Flax's own layer"
+    notes, where = collecting.value, _where(getattr(layer, "original", layer))
+    foreign = "Flax's own layer" if getattr(layer, "is_swapped_by_fuse", False) else None
     notes.append(
         Note(
             where, x.shape, str(x.dtype), obstacle, given, foreign, _fusing.value, is_given=is_given

@@ -6,6 +6,7 @@ inside a primitive that is not known here.
 
 import contextlib
 import copy
+import dataclasses
 import enum
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -317,6 +318,15 @@ def transposable_checkpoint(function: Callable[..., Any], *arguments: Any) -> An
 def runs_on_host(ctx: Any) -> bool:
     """Whether the equation that is being lowered is under `compute_on("device_host")`."""
     return "device_host" in repr(ctx.jaxpr_eqn_ctx)
+
+
+def knowing_the_mesh(ctx: Any) -> Any:
+    """Lowering takes its mesh from the arguments, which under `set_mesh` may not name it."""
+    axes, mesh = ctx.module_context.axis_context, jax.sharding.get_abstract_mesh()
+    if getattr(axes, "abstract_mesh", mesh) is not None or mesh.size != axes.num_devices:
+        return ctx
+    axes = dataclasses.replace(axes, abstract_mesh=mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def register_cpu_targets_at_once() -> None:

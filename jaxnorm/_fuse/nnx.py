@@ -56,7 +56,7 @@ def fuse(
     # As part of a pytree, a module is an argument here, and to `explain` too.
     if inspect.ismethod(fn) and isinstance(fn.__self__, nnx.Module):
         return jax.tree_util.Partial(call, jax.tree_util.Partial(fn.__func__, fn.__self__))
-    if isinstance(fn, nnx.Module):
+    if isinstance(fn, nnx.Module | jax.tree_util.Partial):
         return jax.tree_util.Partial(call, fn)
 
     @functools.wraps(fn, updated=())

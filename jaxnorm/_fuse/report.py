@@ -1,7 +1,6 @@
 """`explain`, and its report."""
 
 import dataclasses
-import html
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from jaxnorm._core import config, internals
 from jaxnorm._core.internals import Kind
 from jaxnorm._fuse import escapes, frameworks
 from jaxnorm._fuse.rewrite import Goal, rewritten
+from jaxnorm._fuse.table import Table
 from jaxnorm._fuse.tracing import Trace
 from jaxnorm._fuse.transform import checked_callable
 from jaxnorm._kernels import loader
@@ -81,7 +81,7 @@ def _runs_on(row: Row) -> str:
     )
 
 
-class Report(Sequence[Row]):
+class Report(Table, Sequence[Row]):
     """A `Row` for each norm, in the program's order. It prints as a table.
 
     Attributes:
@@ -127,21 +127,6 @@ class Report(Sequence[Row]):
             summary += f" {_LOOKS_FOR}"
         gains = sum(bool(row.gain) for row in self)
         return f"{summary} Would gain from jaxnorm.fuse: {gains}." if gains else summary
-
-    def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n".join([*lines, self._summary()])
-
-    def _repr_html_(self) -> str:
-        def line(index: int, cells: Sequence[str]) -> str:
-            tag = "td" if index else "th"
-            opening = f'<{tag} style="text-align: left">'
-            return "".join(f"{opening}{html.escape(cell)}</{tag}>" for cell in cells)
-
-        lines = "".join(f"<tr>{line(*each)}</tr>" for each in enumerate(self._table()))
-        return f"<table>{lines}</table><p>{self._summary()}</p>"
 
 
 def _occurrences(

@@ -1,6 +1,7 @@
 """Runs Flax's own norm layers as jaxnorm's, with no change to the layers or their variables."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import inspect
@@ -13,9 +14,12 @@ from typing import Any
 
 from jaxnorm._api import notes
 from jaxnorm._core import config
+from jaxnorm._fuse import overrides
 from jaxnorm._layers import flax_options
 
 _OVERRIDDEN = "its class overrides __call__"
+_INTERCEPTED = "it has another interceptor"
+_OURS = "it is ours already"
 _WRAPPED = "something else wraps its __call__"
 
 
@@ -33,63 +37,85 @@ def _additions(theirs: Any, ours: Any) -> dict[str, Any]:
 
 
 class _AsOurs:
-    """A Flax layer as our class's methods need to see it."""
+    """A layer as our class's methods need to see it, with any options that are overridden."""
 
-    def __init__(self, layer: Any, theirs: type, ours: type) -> None:
-        vars(self).update(_additions(theirs, ours), stock_layer=layer, _ours=ours)
+    def __init__(
+        self, layer: Any, theirs: type, ours: type, options: dict[str, Any] | None
+    ) -> None:
+        additions = {} if isinstance(layer, ours) else _additions(theirs, ours)
+        self._ours, self._options = ours, options or {}
+        self.original, self.is_swapped_by_fuse = layer, options is None
+        vars(self).update(additions | self._options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name in vars(self._ours):
             return types.MethodType(vars(self._ours)[name], self)
-        return getattr(self.stock_layer, name)
+        return getattr(self.original, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Flax has already entered the module, which linen's wrappers would do again.
-        return inspect.unwrap(vars(self._ours)["__call__"])(self, *args, **kwargs)
+        if "use_running_average" in self._options:  # it is the field's now
+            args, kwargs = args[:1], kwargs | {"use_running_average": None}
+        if "update_stats" in self._options:
+            kwargs["update_stats"] = self._options["update_stats"]
+        return _own_call(self._ours)(self, *args, **kwargs)
+
+
+def _own_call(cls: type) -> Any:
+    """Flax has already entered the module, which linen's wrappers would do again."""
+    return inspect.unwrap(vars(cls)["__call__"])
 
 
 def _swapped(
     layer: Any, kind: tuple[str, Any, Any], cause: str | None, call: Any, args: Any, kwargs: Any
 ) -> Any:
-    """Runs a layer as ours. If there is a cause not to, it runs Flax's `call`."""
+    """Runs a layer as ours, if `fuse` or `override` wants that and there is no cause not to."""
     name, theirs, ours = kind
-    if not cause and (new := ", ".join(flax_options.unknown(theirs, name))):
+    options = overrides.for_layer(layer) if name == "BatchNorm" else None
+    if options is None and (not config.is_swapping.value or cause == _OURS):
+        return call(*args, **kwargs)
+    if cause in (None, _OVERRIDDEN) and (new := ", ".join(flax_options.unknown(theirs, name))):
         cause = f"jaxnorm does not know its option {new}"
-        warnings.warn(
-            f"jaxnorm.fuse leaves {name} to Flax: {cause}. Upgrade jaxnorm.", stacklevel=1
-        )
-    if cause:
-        with config.for_written_out("xla"):
-            return notes.left_to_flax(layer, cause, call, args, kwargs)
-    return _AsOurs(layer, theirs, ours)(*args, **kwargs)
+        warnings.warn(f"jaxnorm leaves {name} to Flax: {cause}. Upgrade jaxnorm.", stacklevel=1)
+    # A subclass's own code has run by now, and it has asked for Flax's.
+    if cause is None or (options is not None and cause in (_OVERRIDDEN, _OURS)):
+        return _AsOurs(layer, theirs, ours, options)(*args, **kwargs)
+    if options is not None:
+        raise ValueError(f"override cannot change {type(layer).__name__}, because {cause}.")
+    with config.for_written_out("xla"):
+        return notes.left_to_flax(layer, cause, call, args, kwargs)
 
 
 def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     for kind in _classes("linen") if context.method_name == "__call__" else ():
-        theirs = kind[1]
-        method = getattr(context.orig_method, "func", None)
-        if isinstance(layer, theirs) and inspect.unwrap(method) is inspect.unwrap(theirs.__call__):  # type: ignore[arg-type]
-            cause = None if call is context.orig_method else "it has another interceptor"
-            cause = cause if type(layer).__call__ is theirs.__call__ else _OVERRIDDEN
-            return _swapped(layer, kind, cause, call, args, kwargs)
+        _, theirs, ours = kind
+        method = inspect.unwrap(getattr(context.orig_method, "func", None))  # type: ignore[arg-type]
+        is_last = call is context.orig_method
+        if isinstance(layer, ours) and method is _own_call(ours) and overrides.in_force.value:
+            return _swapped(layer, kind, _OURS if is_last else _INTERCEPTED, call, args, kwargs)
+        if isinstance(layer, theirs) and method is _own_call(theirs):
+            cause = None if type(layer).__call__ is theirs.__call__ else _OVERRIDDEN
+            return _swapped(layer, kind, cause if is_last else _INTERCEPTED, call, args, kwargs)
     return call(*args, **kwargs)
 
 
-def _dispatching(kind: tuple[str, Any, Any]) -> Callable[..., Any]:
-    theirs = kind[1]
-    original = vars(theirs)["__call__"]
-    is_stock = getattr(original, "__globals__", {}).get("__name__") == theirs.__module__
+def _dispatching(kind: tuple[str, Any, Any], cls: type) -> Callable[..., Any]:
+    original = vars(cls)["__call__"]
+    is_stock = getattr(original, "__globals__", {}).get("__name__") == cls.__module__
 
     @functools.wraps(original, updated=())
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not config.is_swapping.value:  # another thread
-            return original(layer, *args, **kwargs)
-        cause = None if is_stock else _WRAPPED
-        cause = cause if type(layer).__call__ is theirs.__call__ else _OVERRIDDEN
+        cause = None if type(layer).__call__ is cls.__call__ else _OVERRIDDEN
+        cause = _OURS if cls is kind[2] else cause if is_stock else _WRAPPED
         return _swapped(layer, kind, cause, functools.partial(original, layer), args, kwargs)
 
     return call
+
+
+def _nnx_methods() -> dict[type, Any]:
+    kinds = list(_classes("nnx"))
+    classes = [*((kind, kind[1]) for kind in kinds), (kinds[0], kinds[0][2])]  # and our BatchNorm
+    return {cls: _dispatching(kind, cls) for kind, cls in classes}
 
 
 def _with_masks(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -136,7 +162,8 @@ def _keras_methods() -> dict[type, Any]:
     return {cls: _with_masks(cls.call)}
 
 
-_nnx_patch = _Patch("__call__", lambda: {kind[1]: _dispatching(kind) for kind in _classes("nnx")})
+_nnx_patch = _Patch("__call__", _nnx_methods)
+_is_hooked = contextvars.ContextVar("is_hooked", default=False)
 _keras_patch = _Patch("call", _keras_methods)
 
 
@@ -153,16 +180,27 @@ def _naming_nnx_fuse() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stock_layers() -> Iterator[None]:
-    """Swaps them on this thread, in the frameworks that the program has imported."""
+def hooks() -> Iterator[None]:
+    """Lets us see the layers' calls on this thread, in the frameworks that have been imported."""
     with contextlib.ExitStack() as stack:
-        if not config.is_swapping.value:
-            stack.enter_context(config.is_swapping(True))
+        if not _is_hooked.get():
+            stack.callback(_is_hooked.reset, _is_hooked.set(True))
             if linen := sys.modules.get("flax.linen"):
                 stack.enter_context(linen.intercept_methods(_intercept))
             if "flax.nnx" in sys.modules:
                 stack.enter_context(_nnx_patch)
-                stack.enter_context(_naming_nnx_fuse())
             if (keras := sys.modules.get("keras")) and keras.config.backend() == "jax":
                 stack.enter_context(_keras_patch)
+        yield
+
+
+@contextlib.contextmanager
+def stock_layers() -> Iterator[None]:
+    """Swaps them all, while `fuse` traces."""
+    is_outermost = not config.is_swapping.value and "flax.nnx" in sys.modules
+    with (
+        config.is_swapping(True),
+        hooks(),
+        _naming_nnx_fuse() if is_outermost else contextlib.nullcontext(),
+    ):
         yield

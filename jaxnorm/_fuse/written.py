@@ -285,10 +285,8 @@ def _in_moments(reader: Reader, var: Any, cover: Any) -> Form | None:
     atoms = {atom for term in form for atom in term}
     if not atoms or not atoms <= meanings.keys():
         return None
-    products = (
-        functools.reduce(forms.product, [{(): number}, *map(meanings.__getitem__, term)])
-        for term, number in form.items()
-    )
+    factors: list[list[Form]] = [[{(): n}, *map(meanings.__getitem__, t)] for t, n in form.items()]
+    products = (functools.reduce(forms.product, each) for each in factors)
     result = forms.total(term for each in products for term in each.items())
     result = reader.without_zeros({a: n for a, n in result.items() if a})
     return (result | {a: n for a, n in form.items() if not a}) if result else None

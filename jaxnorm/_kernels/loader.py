@@ -103,12 +103,17 @@ def has_widest_vectors() -> bool:
     """Whether the kernels that stand for the CPU's have AVX-512's, or are the CUDA ones."""
     if override.value and override.value.workspace_bytes:
         return True
-    return isinstance(_modules["cpu"], ModuleType) and instruction_sets()[-1] == "avx512"
+    return isinstance(_modules["cpu"], ModuleType) and instruction_set() == "avx512"
 
 
 def instruction_sets() -> list[str]:
     """Those of this processor, the best last."""
     return module("cpu").instruction_sets()
+
+
+def instruction_set() -> str:
+    """The one that the process started with."""
+    return os.environ.get("JAXNORM_CPU_ISA") or instruction_sets()[-1]
 
 
 def use_instruction_set(name: str) -> None:

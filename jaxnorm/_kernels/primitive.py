@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
 
 from jaxnorm._core import internals, primitives
@@ -189,7 +190,9 @@ def _lower(
     request: Any,
 ) -> Any:
     # Where the kernel takes these in place of dy, nothing is left that uses their add.
-    addends = neighbours.stored_addends(values[roles.index("dy")]) if op == "backward" else ()
+    dy: Any = Arrays.of(roles, values).dy
+    addends = neighbours.stored_addends(dy) if op == "backward" else ()
+    addends = tuple(a if a.type == dy.type else stablehlo.reshape(dy.type, a) for a in addends)
 
     def body(*operands: jax.Array) -> list[jax.Array]:
         arrays, parts = Arrays.of(roles, operands[: len(roles)]), operands[len(roles) :]
@@ -207,7 +210,7 @@ def _lower(
 
     types = [*ctx.avals_in, *(ctx.avals_in[roles.index("dy")] for _ in addends)]
     lower = mlir.lower_fun(body, multiple_results=True)
-    return lower(ctx.replace(avals_in=types), *values, *addends)
+    return lower(internals.knowing_the_mesh(ctx).replace(avals_in=types), *values, *addends)
 
 
 primitives.register(_primitive, _jvp, _batch, _transpose)

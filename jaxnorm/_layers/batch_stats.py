@@ -1,4 +1,4 @@
-"""How a `BatchNorm` module of either flavour takes a batch into its state."""
+"""How a module of either flavour takes a batch into its state."""
 
 import functools
 from typing import Any
@@ -17,7 +17,10 @@ State = dict[str, jax.Array]  # a layer's batch_stats
 
 def updated(layer: Any, state: State, batch: Moments) -> State:
     """The next mean and var, and with `momentum=None` the next count. Each keeps its type."""
-    unbiased, skip_nonfinite = bool(layer.unbiased_running_var), bool(layer.skip_nonfinite)
+    unbiased, skip_nonfinite = (
+        bool(layer.unbiased_running_var),
+        bool(getattr(layer, "skip_nonfinite", False)),
+    )
     if layer.momentum is None:
         return _pooled(Moments(**state), batch, unbiased, skip_nonfinite)._asdict()
 

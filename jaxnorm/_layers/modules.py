@@ -141,14 +141,14 @@ def run(
     *,
     synchronize: bool = True,
 ) -> tuple[jax.Array, Any]:
-    """`call.run` with the layer's options. Only a batch norm's "forward" gives moments."""
+    """`call.run` with the layer's options. Gives y, and the moments if the layer can store them."""
     flax_options.check(layer)
     if not axes.features:
         return _run_as_one_channel(layer, op, axes, operands, dtype, synchronize)
     x = operands.x
     if dtype == np.float64 and not jnp.iscomplexobj(x) and x.dtype != dtype:
         operands |= Arrays(x=x.astype(dtype))  # Flax then computes in float64
-    axis_name = layer.axis_name if synchronize and op == "forward" else None
+    axis_name = layer.axis_name if synchronize and op != "apply" else None
     results = call.run(
         op,
         axes,
@@ -161,6 +161,7 @@ def run(
         axis_index_groups=None if axis_name is None else layer.axis_index_groups,
         implementation=layer.implementation,
         layer=layer,
+        with_moments=bool(getattr(layer, "track_running_stats", False)),
     )
     if results.mean is None:
         return results.y, None

@@ -225,3 +225,12 @@ def test_export(sharded):
     )(x)
     assert targets(exported.mlir_module())
     assert_allclose(exported.call(x), jaxnorm.batch_norm(x)[0], atol=1e-6)
+
+
+def test_a_mesh_that_only_the_context_names():
+    x = np.random.default_rng(0).standard_normal((8, 3, 8), np.float32)
+    split = jax.jit(lambda x: jaxnorm.batch_norm(jax.lax.with_sharding_constraint(x, jax.P("d"))))
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:4], ("d",))):
+        assert "jaxnorm_moments" in split.lower(x).compile().as_text()
+        y = split(x)[0]
+    np.testing.assert_allclose(y, jaxnorm.batch_norm(x)[0], atol=1e-5)

@@ -29,11 +29,15 @@ CONSTRUCTOR_ADDITIONS = {
         "track_running_stats": True,
         "unbiased_running_var": False,
         "skip_nonfinite": False,
+        "virtual_batch_size": None,
+        "renorm": None,
     },
+    "InstanceNorm": {"track_running_stats": False, "momentum": 0.99, "unbiased_running_var": False},
     "GroupNorm": {"axis": -1},
 }
 CALL_ADDITIONS = {
     "BatchNorm": {"update_stats": True},
+    "InstanceNorm": {"use_running_average": None},
     "GroupNorm": {"pre_bias": None, "modulation": None},
     "LayerNorm": {"modulation": None},
     "RMSNorm": {"modulation": None},

@@ -8,7 +8,7 @@ import folded
 import jax
 import numpy as np
 import pytest
-from flavours import normal
+from flavours import cpu_mesh, normal
 
 import jaxnorm
 from benchmarks import published
@@ -45,6 +45,24 @@ def test_resnet_50():
     assert sum(row.fused == ("relu",) for row in report) == 33  # the other four are shortcuts
     for ours, theirs in zip(*results, strict=True):
         assert distance(ours, theirs) < 1e-9
+
+
+@pytest.mark.parametrize("kind", ["shard_map", "pmap"])
+def test_synchronized_resnet_50_is_that_of_the_whole_batch(kind):
+    with jax.enable_x64(True):
+        model, mesh = published.resnet("float64"), cpu_mesh(2)
+        args = jax.tree.map(np.float64, (model.params, model.state, normal((4, 3, 32, 32))))
+        forward = jaxnorm.fuse(jaxnorm.override(model.forward, axis_name="d"))
+        if kind == "pmap":
+            options = {"in_axes": (None, None, 0), "out_axes": (0, None)}
+            mapped = jax.pmap(forward, "d", devices=list(mesh.devices), **options)
+            ours = mapped(*args[:2], args[2].reshape(2, 2, 3, 32, 32))
+        else:
+            specs = (jax.P(), jax.P(), jax.P("d")), (jax.P("d"), jax.P())
+            ours = jax.jit(
+                jax.shard_map(forward, mesh=mesh, in_specs=specs[0], out_specs=specs[1])
+            )(*args)
+        assert max(map(distance, ours, jax.jit(model.forward)(*args))) < 1e-9
 
 
 def test_conditional_unet():

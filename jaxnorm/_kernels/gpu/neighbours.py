@@ -25,6 +25,7 @@ class Neighbours(NamedTuple):
     is_row_major: bool = False  # a product, or an argument of the program
     is_transposed_product: bool = False  # XLA can have a product write its result in any order
     dtype: str = "f32"  # of that convolution, or else of x
+    rank: int = 0  # of that convolution
     dy_is_stored: bool = False  # whatever takes it, XLA writes it to memory
     dy_is_product: bool = False
     dy_is_sum: bool = False
@@ -49,8 +50,14 @@ def _producer(value: Any) -> tuple[str | None, Any]:
     return operation.name, operation
 
 
-def _is_stored(value: Any) -> bool:
+def _unreshaped(value: Any) -> Any:
+    """A reshape costs nothing, and so does not decide whether a value is in memory."""
     name, operation = _producer(value)
+    return _unreshaped(operation.operands[0]) if name == "stablehlo.reshape" else value
+
+
+def _is_stored(value: Any) -> bool:
+    name, operation = _producer(_unreshaped(value))
     if name == "func.call":
         return ir.FlatSymbolRefAttr(operation.attributes["callee"]).value.startswith(_KERNEL)
     return name in (*_PRODUCTS, _ARGUMENT)
@@ -69,7 +76,7 @@ def _is_biased(value: Any) -> bool:
 
 def stored_addends(value: Any) -> tuple[Any, ...]:
     """The two operands of the add that makes a value, if both are in memory anyway; or nothing."""
-    name, operation = _producer(value)
+    name, operation = _producer(_unreshaped(value))
     is_in_reach = name == "stablehlo.add" and operation.parent == value.owner.operation.parent
     if is_in_reach and all(map(_is_stored, operation.operands)):
         return tuple(operation.operands)
@@ -77,8 +84,10 @@ def stored_addends(value: Any) -> tuple[Any, ...]:
 
 
 def _before_reshape(operation: Any, places: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Where these axes were, if it only adds or drops axes of size 1, as `vmap` of a layer does."""
+    """Where these axes were, if it splits the batch into runs, or adds or drops axes of size 1."""
     shapes = operation.result.type.shape, operation.operands[0].type.shape
+    if len(shapes[0]) > 2 and shapes[0][2:] == shapes[1][1:] and 1 not in shapes[0][:2]:
+        return tuple(max(place - 1, 0) for place in places)
     after, before = ([(i, size) for i, size in enumerate(s) if size != 1] for s in shapes)
     if [size for _, size in after] != [size for _, size in before]:
         return None
@@ -96,9 +105,9 @@ def _layout_source(start: Any, axis: int) -> Neighbours | None:
         name, operation = _producer(value)
         if name == "stablehlo.convolution":
             dims = stablehlo.ConvDimensionNumbers(operation.attributes["dimension_numbers"])
-            spatial = [place for place in places[1:] if place != places[axis]]
+            spatial = [place for place in places if place not in (places[0], places[axis])]
             usual = dims.output_feature_dimension, list(dims.output_spatial_dimensions)
-            found = Neighbours(follows_convolution=True, dtype=str(value.type.element_type))
+            found = Neighbours(True, dtype=str(value.type.element_type), rank=value.type.rank)
             return found if usual == (places[axis], spatial) else None
         if name in ("stablehlo.dot_general", _ARGUMENT):
             if list(places) == sorted(places):
@@ -123,7 +132,7 @@ def of(values: Arrays, axis: int) -> Neighbours:
     source = found[0] if found else Neighbours()
     if not source.follows_convolution:
         source = source._replace(dtype=str(x.type.element_type))
-    dy = None if values.dy is None else _producer(values.dy)[0]
+    dy = None if values.dy is None else _producer(_unreshaped(values.dy))[0]
     terms = values.only("x", "addend").values()
     return source._replace(
         dy_is_stored=dy in (*_PRODUCTS, _ARGUMENT),

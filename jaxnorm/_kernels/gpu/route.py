@@ -41,7 +41,7 @@ def _for_layer_norm(
 ) -> Route:
     """And for RMS norm."""
     is_free = options.implementation != "native"
-    is_last = convolution_axis(card, neighbours.dtype, arrays.x.ndim) == -1
+    is_last = convolution_axis(card, neighbours.dtype, neighbours.rank) == -1
     is_in_order = neighbours.is_transposed_product or (neighbours.follows_convolution and is_last)
     if is_free and options.transposed and not (is_in_order or neighbours.is_row_major):
         return Route("none", options.axis)  # the transposes would move more than a kernel saves
@@ -70,7 +70,7 @@ def _axis_in_memory(card: Card, neighbours: Neighbours, options: Options, rank: 
     """Where XLA will keep x's channels, if that can be told and the kernels can take them there."""
     if neighbours.is_row_major or rank == 2:
         return options.axis
-    axis = convolution_axis(card, neighbours.dtype, rank)
+    axis = convolution_axis(card, neighbours.dtype, neighbours.rank or rank)
     # With nothing in sight, there is no doubt only if a convolution would leave x as it is.
     if not neighbours.follows_convolution:
         return axis if axis == options.axis else None
