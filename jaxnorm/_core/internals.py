@@ -320,12 +320,9 @@ def runs_on_host(ctx: Any) -> bool:
     return "device_host" in repr(ctx.jaxpr_eqn_ctx)
 
 
-def knowing_the_mesh(ctx: Any) -> Any:
-    """Lowering takes its mesh from the arguments, which under `set_mesh` may not name it."""
-    axes, mesh = ctx.module_context.axis_context, jax.sharding.get_abstract_mesh()
-    if getattr(axes, "abstract_mesh", mesh) is not None or mesh.size != axes.num_devices:
-        return ctx
-    axes = dataclasses.replace(axes, abstract_mesh=mesh)
+def partitioning_on(ctx: Any, mesh: jax.sharding.AbstractMesh) -> Any:
+    """A lowering context in which `custom_partitioning` describes shardings by this mesh."""
+    axes = dataclasses.replace(ctx.module_context.axis_context, abstract_mesh=mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 

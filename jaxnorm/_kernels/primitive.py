@@ -210,7 +210,7 @@ def _lower(
 
     types = [*ctx.avals_in, *(ctx.avals_in[roles.index("dy")] for _ in addends)]
     lower = mlir.lower_fun(body, multiple_results=True)
-    return lower(internals.knowing_the_mesh(ctx).replace(avals_in=types), *values, *addends)
+    return lower(split.on_finest_mesh(ctx).replace(avals_in=types), *values, *addends)
 
 
 primitives.register(_primitive, _jvp, _batch, _transpose)

@@ -74,12 +74,6 @@ JAXNORM_INLINE Halves ToBFloat16(Floats values) {
 #endif
 }
 
-// The same in a third of the instructions, with ties away from zero. A result hardly ever is one.
-JAXNORM_INLINE Halves ToNearestBFloat16(Floats values) {
-  const Floats power_of_two = BitCast<Floats>(BitCast<Words>(values) & 0xff800000);
-  return HighHalves(BitCast<Words>(values + power_of_two * 0x1p-8f));
-}
-
 // The exponents' biases differ by this much.
 [[maybe_unused]] constexpr uint32_t kRebias = (127 - 15) << 23;
 
@@ -134,7 +128,7 @@ JAXNORM_INLINE Vec<A> Load(const T* from, Count count = {}) {
 template <typename A, typename T, typename Count = Full>
 JAXNORM_INLINE void Store(T* to, Vec<A> values, Count count = {}, bool stream = false) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    StoreRaw(to, ToNearestBFloat16(values), count, stream);
+    StoreRaw(to, ToBFloat16(values), count, stream);
   } else if constexpr (std::is_same_v<T, Float16>) {
     StoreRaw(to, ToFloat16(values), count, stream);
   } else {
@@ -153,7 +147,7 @@ JAXNORM_INLINE void StoreExact(T* to, Vec<A> values, Count count, bool stream) {
   }
 }
 
-// Rounds as JAX does, which a sum of two such values shows. Also returns what it stored.
+// Also returns what it stored.
 template <typename A, typename T, typename Count>
 JAXNORM_INLINE Vec<A> StoreRounded(T* to, Vec<A> values, Count count, bool stream) {
   if constexpr (sizeof(T) == 2) {

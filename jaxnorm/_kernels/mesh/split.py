@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import backend, core
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
+from jaxnorm._core import internals
 from jaxnorm._core.options import Executor, Op, Options
 from jaxnorm._core.roles import Arrays
 from jaxnorm._core.shapes import result_types
@@ -37,6 +38,26 @@ def device_request(x: jax.Array) -> core.ClosedJaxpr | None:
     else:
         wanted = has_auto_axes(mesh) and mesh.abstract_device is not None
     return _partitioned_jaxpr() if wanted else None
+
+
+def on_finest_mesh(ctx: Any) -> Any:
+    """A lowering context whose Auto mesh has an axis for each prime factor of each of its own.
+
+    After a reshape XLA may spread one mesh axis over two of x's, which no `PartitionSpec` of that
+    mesh can say. And under `set_mesh`, lowering may not have been told of any mesh.
+    """
+    axes = ctx.module_context.axis_context
+    mesh = getattr(axes, "abstract_mesh", None) or jax.sharding.get_abstract_mesh()
+    if not (mesh.are_all_axes_auto and 1 < mesh.size == getattr(axes, "num_devices", 1)):
+        return ctx
+    sizes = tuple(factor for size in mesh.axis_sizes for factor in _prime_factors(size))
+    names = tuple(f"part{i}" for i in range(len(sizes)))
+    return internals.partitioning_on(ctx, AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes)))
+
+
+def _prime_factors(number: int) -> list[int]:
+    least = next((each for each in range(2, number + 1) if number % each == 0), None)
+    return [least, *_prime_factors(number // least)] if least else []
 
 
 def _per_device(
