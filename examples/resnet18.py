@@ -30,33 +30,47 @@ def _conv(features: int, size: int, stride: int, name: str) -> nn.Conv:
     return nn.Conv(features, (size, size), stride, size // 2, use_bias=False, name=name)
 
 
+def _norm(
+    x: jax.Array, name: str, activation: Any = None, residual: Any = None, *, train: bool
+) -> jax.Array:
+    # A momentum of 0.9 is PyTorch's 0.1.
+    layer = BatchNorm(
+        not train, momentum=0.9, unbiased_running_var=True, activation=activation, name=name
+    )
+    return layer(x, residual=residual)
+
+
+def _stock_norm(
+    x: jax.Array, name: str, activation: Any = None, residual: Any = None, *, train: bool
+) -> jax.Array:
+    y = nn.BatchNorm(not train, momentum=0.9, name=name)(x)
+    y = y if residual is None else y + residual
+    return y if activation is None else activation(y)
+
+
 class Block(nn.Module):
     features: int
     stride: int
-    norm: Any  # makes a BatchNorm
+    norm: Any
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _conv(self.features, 3, self.stride, "conv1")(x)
-        y = self.norm(activation="relu", name="bn1")(y)
+        y = self.norm(_conv(self.features, 3, self.stride, "conv1")(x), "bn1", nn.relu)
         y = _conv(self.features, 3, 1, "conv2")(y)
         if self.stride != 1:
-            x = self.norm(name="downsample_1")(_conv(self.features, 1, 2, "downsample_0")(x))
-        return self.norm(activation="relu", name="bn2")(y, residual=x)
+            x = self.norm(_conv(self.features, 1, 2, "downsample_0")(x), "downsample_1")
+        return self.norm(y, "bn2", nn.relu, residual=x)
 
 
 class ResNet18(nn.Module):
     """Maps `[N, H, W, 3]` pixels, from 0 to 1, to the logits of ImageNet's 1000 classes."""
 
-    momentum: float | None = 0.9  # PyTorch's 0.1; None pools all batches, to recalibrate
+    stock: bool = False  # with Flax's own BatchNorm, which takes the same variables
 
     @nn.compact
     def __call__(self, pixels: jax.Array, train: bool = False) -> jax.Array:
-        norm = functools.partial(
-            BatchNorm, not train, momentum=self.momentum, unbiased_running_var=True
-        )
-        x = _conv(64, 7, 2, "conv1")((pixels - PIXEL_MEAN) / PIXEL_STD)
-        x = norm(activation="relu", name="bn1")(x)
+        norm = functools.partial(_stock_norm if self.stock else _norm, train=train)
+        x = norm(_conv(64, 7, 2, "conv1")((pixels - PIXEL_MEAN) / PIXEL_STD), "bn1", nn.relu)
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage, features in enumerate((64, 128, 256, 512), start=1):
             x = Block(features, 1 if stage == 1 else 2, norm, name=f"layer{stage}_0")(x)

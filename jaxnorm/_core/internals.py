@@ -276,6 +276,10 @@ def scopes(eqn: core.JaxprEqn) -> str:
     return str(eqn.source_info.name_stack)
 
 
+def is_under_derivative(eqn: core.JaxprEqn) -> bool:
+    return "jvp(" in scopes(eqn)
+
+
 def is_in_backward(eqn: core.JaxprEqn) -> bool:
     return "transpose(" in scopes(eqn) or "rematted_computation" in scopes(eqn)
 

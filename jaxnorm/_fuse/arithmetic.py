@@ -282,7 +282,7 @@ class Reader:
         if form.keys() != expected.keys():
             raise UnreadableError("its root is not that of a variance or a mean square")
         if not self.same(form, expected):
-            raise UnreadableError("its squares are not divided by their count, as if unbiased")
+            raise UnreadableError("it does not divide by the count, as in an unbiased or L2 norm")
         if not 0 <= epsilon < math.inf:
             raise UnreadableError("its epsilon is negative")
         return {(Key(skeleton, (*cover, centered, epsilon)),): 1.0}

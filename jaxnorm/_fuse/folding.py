@@ -54,7 +54,7 @@ def fold(graph: Graph, norm: core.JaxprEqn, on_gpu: bool, save_memory: bool) -> 
     layer = _layer_before(graph, arrays.x, arrays.x.aval.ndim + options.axis)
     if not is_given and not (layer and _widening(layer) > 1):
         return  # as for most norms, so the report need not say so
-    cause: str | None = "no convolution or dense layer gives its input"
+    cause: str | None = "its input does not come straight from a convolution or dense layer"
     if layer:
         choice = layers.Choice(on_gpu, _pays_without_gradient(norm, layer, on_gpu))
         cause = _objection(graph, norm, layer, arrays) or _cost(norm, layer, on_gpu)

@@ -64,6 +64,15 @@ def scaled_by(graph: Graph, root: core.JaxprEqn) -> Any | None:
     return next(_factors(graph, root), None)
 
 
+def has_differentiated_norm(jaxpr: core.Jaxpr, eqns: list[core.JaxprEqn]) -> bool:
+    """Whether these equations of the jaxpr hold what looks like a norm, under a derivative."""
+    roots = [e for e in eqns if internals.kind(e) in _ROOTS and internals.is_under_derivative(e)]
+    if not roots:
+        return False
+    graph = Graph(jaxpr, jaxpr.eqns)
+    return any(scaled_by(graph, root) is not None for root in roots)
+
+
 def _norms(graph: Graph, reader: Reader, root: core.Var, x: Any) -> Iterator[Written]:
     """The values after a root that are norms of x, with ever more of a scale and a bias."""
     reader.read(root)

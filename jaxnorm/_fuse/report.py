@@ -28,7 +28,8 @@ class Row:
       shape, dtype: of its input, as one member of a `vmap` or one device of a `shard_map` sees it.
       kernels: whether it runs on jaxnorm's kernels, and not in plain JAX.
       reason: why it does not, or None.
-      fused: what it takes in: "cast", "add", "pre-bias", "modulation", "residual", an activation.
+      fused: what it takes in: "cast", "add", "pre-bias", "modulation", "residual", an activation,
+        or "the gradient of the add" where only that can be fused.
       left: a neighbour that stays outside and why, or None.
       gain: what `fuse` would add, where it is missing; "kernels" for a norm that is not ours.
       folded: whether it has become part of the convolution or dense layer before it.

@@ -14,6 +14,7 @@ from jax.extend import core
 from jaxnorm._api import notes
 from jaxnorm._core import config, internals
 from jaxnorm._core.primitives import keeping_float64
+from jaxnorm._fuse import recogniser
 from jaxnorm._fuse.rewrite import SCOPE, Goal, rewritten
 from jaxnorm._fuse.tracing import Trace
 from jaxnorm._kernels import loader
@@ -24,11 +25,11 @@ _Result = TypeVar("_Result")
 
 def _is_differentiated(jaxpr: core.Jaxpr) -> bool:
     """Whether a norm's gradient was taken before any `fuse` saw it."""
-    return any(
+    eqns = [eqn for eqn in jaxpr.eqns if SCOPE not in internals.scopes(eqn)]
+    return recogniser.has_differentiated_norm(jaxpr, eqns) or any(
         internals.kind(eqn) is internals.Kind.KERNEL
         or any(map(_is_differentiated, internals.bodies(eqn)))
-        for eqn in jaxpr.eqns
-        if SCOPE not in internals.scopes(eqn)
+        for eqn in eqns
     )
 
 
@@ -84,9 +85,9 @@ def fuse(
 
     Those are an activation, a residual add and a modulation after the norm; a bias or a time
     embedding before it; the add before a layer or RMS norm; and the casts and reshapes between
-    these. Layer and RMS norms that are written out by hand count too. Where it pays, a batch norm
-    is folded into the convolution or dense layer before it. What cannot be fused safely is left as
-    it is, and `explain` tells which is which. Only rounding differs from `fn`.
+    these. Norms of other frameworks, and those written by hand, are found by their arithmetic.
+    Where it pays, a batch norm is folded into the convolution or dense layer before it. What cannot
+    be fused safely is left as it is, and `explain` says why. Only rounding differs from `fn`.
 
     It goes inside the gradient: `jax.grad(jaxnorm.fuse(loss))`. For a function that takes NNX
     modules, use `jaxnorm.nnx.fuse`.

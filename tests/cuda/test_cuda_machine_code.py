@@ -1,4 +1,4 @@
-"""What nvcc made of the kernels. With `-s`, this prints the instruction counts of docs/gpu.md."""
+"""What nvcc made of the kernels. With `-s`, this prints the instruction counts of their loops."""
 
 import re
 

@@ -21,7 +21,12 @@ _cuda = pytest.importorskip("jaxnorm._cuda", reason="jaxnorm was built without i
 needs_gpu = pytest.mark.skipif(not loader.cuda_devices(), reason="there is no GPU")
 
 # samples, outer, channels, inner, pool, group
-SHAPES = [(16, 256, 1280, 1, 1, 40), (8, 4096, 320, 1, 1, 10), (1, 2**20, 128, 1, 1, 4)]
+SHAPES = [
+    (64, 64, 256, 1, 1, 8),
+    (16, 256, 1280, 1, 1, 40),
+    (8, 4096, 320, 1, 1, 10),
+    (1, 2**20, 128, 1, 1, 4),
+]
 
 
 def test_each_operation_has_both_stages():

@@ -84,7 +84,7 @@ LAYERS = {
     "DiT": Trial("layer", (2, 256, 1152), scale="sample", bias="sample"),
     "heads": Trial("layer", (31775, 64)),
 }
-# docs/gpu.md says why. It may not grow.
+# docs/kernels.md says why. It may not grow.
 KNOWN_MISSES = {"DiT": 5.19}
 
 

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels on the CPU, as FFI targets. docs/gpu.md says what that can show.
+"""Runs the CUDA kernels on the CPU, as FFI targets. docs/kernels.md says what that can show.
 
 The library is built from this folder's CMakeLists.txt into `build/emulator`.
 """

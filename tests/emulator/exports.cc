@@ -159,8 +159,8 @@ EMULATOR_EXPORT const char* emulator_describe(int op, const int64_t* shape,
   }
   std::string text;
   Stream describing{&text, {}};
-  const std::string error =
-      LoadKernels() + Launch(call, reinterpret_cast<cudaStream_t>(&describing));
+  std::string error = LoadKernels();
+  error += Launch(call, reinterpret_cast<cudaStream_t>(&describing));
   return Keep(text + error);
 }
 

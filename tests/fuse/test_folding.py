@@ -133,7 +133,7 @@ def trained(x, **options):
 BF16, U, W = jnp.bfloat16, (512, 8), (8, 64)
 LEFT = {
     "something else uses": (lambda u, w: (given(x := dense(u, w)), x), BF16),
-    "no convolution or dense layer": (
+    "does not come straight from": (
         lambda u, w: given(jnp.concatenate([dense(u, w), u], 1)),
         BF16,
     ),

@@ -1,6 +1,7 @@
 """`fuse` on batch, group and instance norm written out, and on marks between neighbours."""
 
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -214,3 +215,15 @@ def test_the_work_is_linear_in_the_program_s_size(monkeypatch):
         return len(reads)
 
     assert work(32) < 2.2 * work(16)
+
+
+def test_fuse_outside_the_gradient_of_a_written_norm_warns():
+    def loss(x):
+        return jnp.sin((x - x.mean(0)) * jax.lax.rsqrt(x.var(0) + 1e-5)).sum()
+
+    x = jax.random.normal(jax.random.key(0), (16, 8))
+    with pytest.warns(UserWarning, match="gradient is already taken"):
+        outside = fuse(jax.grad(loss))(x)
+    with warnings.catch_warnings(action="error"):
+        inside = fuse(jax.grad(fuse(loss)))(x)
+    assert jnp.allclose(outside, inside, atol=1e-5)

@@ -58,14 +58,13 @@ JAXNORM_DEVICE void PrepareAffine(const W& walker, int index, const Statistic<R>
 template <typename W>
 JAXNORM_DEVICE void PrepareGivenAffines(const W& walker) {
   walker.ForEachCell([&](int index, const Cell& cell) {
-    const auto statistic = GivenStatistic<typename W::Value>(walker.work.call, cell);
     FetchParameters(walker, index, cell);
-    PrepareAffine(walker, index, statistic);
+    PrepareAffine(walker, index, GivenStatistic<typename W::Value>(walker.work.call, cell));
   });
   __syncthreads();
 }
 
-// Each lane's pick(coefficients of its cell), to keep in registers. A thread with no steps gets
+// Each lane's pick(coefficients of its cell), to keep in registers. A thread with no steps may get
 // anything at all.
 template <typename W, typename Pick>
 JAXNORM_DEVICE auto LaneCoefficients(const W& walker, Pick pick) {
@@ -75,7 +74,7 @@ JAXNORM_DEVICE auto LaneCoefficients(const W& walker, Pick pick) {
     const int stride = !walker.work.tiling.layout.runs;
 #pragma unroll
     for (int k = 0; k < W::kLanes; ++k) lanes[k] = pick(first[k * stride]);
-  } else {
+  } else if (walker.seat.steps > 0) {
     walker.ForEachLane([&](int k, const Lane& lane) {
       lanes[k] = pick(CoefficientsOf(walker, walker.CellIndex(lane)));
     });

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
 }
 
 template <typename R>
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads, 2)
     MergeMoments(const __grid_constant__ MergeWork work) {
   MergeParts<Moments<R>>(work.merges[0], [&](int64_t index, const Moments<R>& moments) {
     WriteStatistic(work.call, index, moments);

@@ -22,9 +22,9 @@ JAXNORM_INLINE constexpr bool IsOnChip(Op kernel) {
 // What nvcc gives a thread of each kernel's usual form, rounded up as an SM allots them. A test
 // holds the machine code to these, and an error costs only speed.
 constexpr int Registers(Op kernel, int itemsize) {
-  if (kernel == Op::kForward) return itemsize == 2 ? 96 : 64;
+  if (kernel == Op::kForward) return itemsize == 2 ? 112 : 80;
   if (kernel == Op::kMoments) return 64;
-  if (kernel == Op::kApply) return itemsize == 2 ? 80 : 48;
+  if (kernel == Op::kApply) return itemsize == 2 ? 80 : 64;
   return 128;
 }
 

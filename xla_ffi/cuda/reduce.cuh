@@ -164,6 +164,12 @@ inline constexpr bool kIsMoments<Moments<T>> = true;
 // Every thread of the block must call it. It ends with a barrier.
 template <typename Value, int kLoadsInFlight = 1, typename Get, typename Put>
 JAXNORM_DEVICE void Reduce(int results, int members, int warps_region, Get get, Put put) {
+#ifdef __CUDA_ARCH__
+  // Hoisted out of the backward's rounds, the team would spill float64's registers.
+  if constexpr (std::is_same_v<Value, GradSums<double>> || std::is_same_v<Value, double>) {
+    asm volatile("" : "+r"(results));
+  }
+#endif
   Team<kLoadsInFlight> team(results, members, warps_region);
   // Whole warps with no result skip it, unless there is a barrier inside. Then the loop runs once.
   const int lead = team.SpansWarps() ? 0 : (threadIdx.x / kWarp * kWarp) >> team.shift;
