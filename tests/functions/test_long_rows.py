@@ -58,6 +58,10 @@ def test_long_sums_on_one_emulated_sm(norm, shape):
     "trial",
     [
         Trial("layer", (3, 70001), add=True),
+        # The last piece is a part of one vector, or little more.
+        Trial("layer", (3, 65537), add=True),
+        Trial("rms", (5, 65539), dtype="bfloat16", bias=None),
+        Trial("layer", (2, 65545)),
         Trial("rms", (1, 66000), dtype="bfloat16", bias=None, add=True),
         Trial("layer", (2, 2, 65536), scale="sample", bias="sample", dtype="float64"),
         Trial("layer", (2, 70000), mask="elements", residual="float32", activation="silu"),

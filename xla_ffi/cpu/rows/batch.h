@@ -35,8 +35,9 @@ struct RowLayout {
         stride(shape.channels) {
     while (slot / 2 >= width) slot /= 2;
     pack = kLanes / slot;
-    // Samples with one position are adjacent, so a strip can span them.
-    while (outer == 1 && fold < pack && fold * groups % pack != 0) fold *= 2;
+    // Whole samples with one position are adjacent, so a strip can span them.
+    const bool adjacent = outer == 1 && channels == stride;
+    while (adjacent && fold < pack && fold * groups % pack != 0) fold *= 2;
     strips = (fold * groups + pack - 1) / pack;
     padded = (pack * width + kLanes - 1) / kLanes * kLanes;
     const int64_t fitting = kBatchBytes / (outer * padded * sizeof(A));
