@@ -109,15 +109,18 @@ class Reader:
             return False
 
     def same(self, form: Form, expected: Form) -> bool:
-        """But for rounding, since 1 / n may have been rounded."""
+        """But for this reader's own rounding. Any more, times a large mean, could be the result."""
         return form.keys() == expected.keys() and all(
-            math.isclose(form[atoms], number, rel_tol=self._tolerance)
+            math.isclose(form[atoms], number, rel_tol=min(self._tolerance, 1e-12))
             for atoms, number in expected.items()
         )
 
-    def without_zeros(self, form: Form) -> Form:
-        least = self._tolerance * max(map(abs, form.values()), default=0)
-        return {atoms: number for atoms, number in form.items() if not atoms or abs(number) > least}
+    def _unrounded(self, form: Form) -> Form:
+        """Undoes the rounding of n or 1 / n, by scaling the whole value by a few ulp at most."""
+        most = max((abs(number) for atoms, number in form.items() if atoms), default=0)
+        if not 0 < most < math.inf or not math.isclose(most, round(most), rel_tol=self._tolerance):
+            return form
+        return {atoms: number / most * round(most) for atoms, number in form.items()}
 
     def constant(self, value: Any, aval: Any) -> Value:
         return Value(forms.of_number(value, aval), {})
@@ -159,7 +162,9 @@ class Reader:
         if eqn and (views.of(eqn) or internals.kind(eqn) is Kind.BROADCAST):
             return _rearranged(eqn, self._operand(eqn.invars[0]))
         if getattr(atom.aval, "dtype", None) not in FLOAT_TYPES:
-            raise UnreadableError("it has a mask")
+            raise UnreadableError("it has a mask, or another operand that is not a real float")
+        if isinstance(atom, core.Var) and atom in self.known and self.known[atom].has(STD, INV_STD):
+            raise UnreadableError  # the norm itself, shuffled
         self.operands.append(atom)
         key = Key(OPERAND, (len(self.operands) - 1,))
         return Value({(key,): 1.0}, {key: layouts.of_source(atom.aval.shape)})
@@ -174,7 +179,7 @@ class Reader:
         if kind is Kind.SELECT and constants[0] is not None:
             return arguments[1 + int(constants[0])]
         if kind in forms.PLACING and constants[0] is not None:
-            return first
+            return Value(first.form, {})
 
         if result.dtype not in FLOAT_TYPES or result.size == 0:
             raise UnreadableError
@@ -208,9 +213,10 @@ class Reader:
         if kind is Kind.DIV and constants[1] is None:
             return forms.product(first, _inverse(last))
         try:
-            return _inverse(first) if power == -1 else forms.polynomial(eqn, arguments)
+            form = _inverse(first) if power == -1 else forms.polynomial(eqn, arguments)
         except UnreadableError:
             raise UnreadableError(f"it passes through {internals.name(eqn)}") from None
+        return self._unrounded(form) if kind in (Kind.MUL, Kind.DIV) else form
 
     def _product(self, eqn: core.JaxprEqn, arguments: Sequence[Value]) -> Value:
         """As `einsum` makes it: a broadcast product, and a sum over further axes behind it."""
@@ -241,9 +247,10 @@ class Reader:
         if summed.get(_STACK):
             raise UnreadableError
         over = Cover(tuple(summed.get(X, ())), names, groups and tuple(map(tuple, groups)))
-        terms = self.without_zeros(value.form).items()
+        terms = without_zeros(value.form).items()
+        total = forms.total((self._averaged(atoms, over), count * n) for atoms, n in terms)
         return Value(
-            forms.total((self._averaged(atoms, over), count * n) for atoms, n in terms),
+            self._unrounded(total),
             {
                 key: tuple(axis for i, axis in enumerate(layout) if i not in positions)
                 for key, layout in value.layouts.items()
@@ -273,8 +280,7 @@ class Reader:
 
     def _root(self, skeleton: str, form: Form) -> Form:
         """Of a variance or a mean square, plus epsilon."""
-        form = {(): 0.0} | form
-        form = self.without_zeros({atoms: n for atoms, n in form.items() if atoms}) | {(): form[()]}
+        form = without_zeros({(): 0.0} | form)
         cover = next((a.numbers for term in form for a in term if a.skeleton == MEAN_SQUARE), ())
         mean, square = Key(MEAN, cover), (Key(MEAN_SQUARE, cover),)
         epsilon, centered = form[()], (mean, mean) in form
@@ -286,6 +292,11 @@ class Reader:
         if not 0 <= epsilon < math.inf:
             raise UnreadableError("its epsilon is negative")
         return {(Key(skeleton, (*cover, centered, epsilon)),): 1.0}
+
+
+def without_zeros(form: Form) -> Form:
+    """A small coefficient stays, since its atoms may be large."""
+    return {atoms: number for atoms, number in form.items() if number or not atoms}
 
 
 def _inverse(form: Form) -> Form:

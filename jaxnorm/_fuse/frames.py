@@ -42,7 +42,7 @@ def choose(
     centered: bool,
     is_frozen: bool = False,
 ) -> Frame | None:
-    """`views` are x's shapes from the first on. Any choice gives the right result.
+    """Chooses among `views`, x's shapes in the program's order. The choice affects only speed.
 
     `covered` are the runs of x that a statistic covers, and `scaled` those along which the scale
     or bias changes, if there is one.

@@ -77,7 +77,8 @@ def override(
         `momentum`, `virtual_batch_size` and `renorm`, as in `jaxnorm.linen.BatchNorm`.
 
     Raises:
-      TypeError, ValueError: an argument is wrong; or, from a call, no layer was meant.
+      TypeError, ValueError: an argument is wrong. A call raises ValueError if `fn` calls no batch
+        norm, or if `where` refuses them all.
     """
     checked_callable(fn)
     _check(where, options)

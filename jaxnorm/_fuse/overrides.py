@@ -15,7 +15,7 @@ class Override:
 
     options: Callable[[Any], dict[str, Any]]  # of a layer
     where: Callable[[tuple[str, ...]], Any] | None = None
-    # These last, because `jit` shows the layers only to the first call.
+    # Kept between calls, because `jit` shows the layers only to the first call.
     has_matched: bool = False
     refused: dict[tuple[str, ...], None] = dataclasses.field(default_factory=dict)
 

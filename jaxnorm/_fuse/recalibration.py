@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxnorm._api import paths
 from jaxnorm._core.shapes import statistics_dtype
 from jaxnorm._fuse import override
 from jaxnorm._fuse.overrides import Override
@@ -69,27 +70,40 @@ def for_linen(model: Any, variables: Any, batches: Iterable[Any], *args: Any, **
         raise ValueError(f"variables must hold the batch_stats, got only {list(variables)}.")
     kwargs["mutable"] = "batch_stats"
     old = flatten_dict(variables["batch_stats"])
-    # With no count, a layer starts again.
-    start = {
-        path: a for path, a in old.items() if path[-1] != "count" or (*path[:-1], "var") not in old
-    }
-    seen: dict[Any, jax.Array] = {}
+    # No layer may add a variable inside `cond` or `scan`, so all that could need a count get one.
+    widened = {path: _wide(array) for path, array in old.items() if path[-1] in ("mean", "var")}
+    counts = {(*path[:-1], "count"): jnp.zeros_like(array) for path, array in widened.items()}
+    seen: dict[Any, jax.Array] = {}  # the batch norms' statistics so far
+
+    def apply(variables: Any, state: Any, batch: Any) -> Any:
+        given = {**variables, "batch_stats": unflatten_dict(state)}
+        return flatten_dict(model.apply(given, batch, *args, **kwargs)[1]["batch_stats"])
+
+    def start(batch: Any) -> dict[Any, jax.Array]:
+        """Other layers may have variables of the same names, so the batch norms must show up."""
+        layers = set()
+
+        def noting(layer: Any) -> dict[str, Any]:
+            layers.add(paths.of(layer))
+            return _pooling(layer)
+
+        state = counts | old | widened
+        override.run(Override(noting), jax.eval_shape, apply, variables, state, batch)
+        return {p: a for p, a in (widened | counts).items() if p[:-1] in layers}
 
     @jax.jit
-    def observe(variables: Any, seen: Any, start: Any, batch: Any) -> Any:
-        given = {**variables, "batch_stats": unflatten_dict(start | seen)}
-        updates = model.apply(given, batch, *args, **kwargs)[1]
-        new = flatten_dict(updates["batch_stats"])
-        layers = [path[:-1] for path in new if path[-1] == "count" and path not in start]
-        return {(*layer, name): new[*layer, name] for layer in layers for name in _NAMES}
+    def observe(variables: Any, old: Any, seen: Any, batch: Any) -> Any:
+        new = apply(variables, old | seen, batch)
+        return {path: new[path] for path in seen}
 
-    start |= {path: _wide(array) for path, array in start.items() if path[-1] in _NAMES[1:]}
-    _over(batches, lambda batch: seen.update(observe(variables, seen, start, batch)))
+    _over(batches, lambda batch: seen.update(observe(variables, old, seen or start(batch), batch)))
 
     def replaced(path: tuple[Any, ...], leaf: Any) -> Any:
         collection, *names = (getattr(entry, "key", None) for entry in path)
         new = seen.get(tuple(names)) if collection == "batch_stats" else None
-        return leaf if new is None else new.astype(leaf.dtype)
+        if new is None:
+            return leaf
+        return jnp.where(seen[*names[:-1], "count"] > 0, new.astype(leaf.dtype), leaf)
 
     return jax.tree.map_with_path(replaced, variables)
 

@@ -42,15 +42,15 @@ def recognise(graph: Graph, root: core.JaxprEqn, implementation: Implementation 
     if given := _given_variance(graph, root):
         attempts += [(_origin(graph, x), given) for x in _normalized(graph, root)]
     for x, given in dict.fromkeys(attempts):
-        reader = Reader(graph, x, given)
         try:
+            reader = Reader(graph, x, given)
             norms = list(_norms(graph, reader, root.outvars[0], x))
             if norms:
                 norms[0].replace(norms, bool(given and summed), implementation)
                 return ""
         except UnreadableError as error:
             causes.insert(
-                0 if root.outvars[0] in reader.known and not given else len(causes), str(error)
+                0 if not given and root.outvars[0] in reader.known else len(causes), str(error)
             )
     return next(filter(None, causes), _UNKNOWN)
 

@@ -137,7 +137,7 @@ def spliced(
             raise UnfitError("the result would be sharded differently") from error
         raise
     if jaxpr.constvars or list(map(_type, jaxpr.outvars)) != list(map(_type, results)):
-        raise UnfitError("the result would be sharded differently")
+        raise UnfitError("the result would have another type, or be sharded differently")
     outputs = set(variables(jaxpr.outvars)) - set(jaxpr.invars)
     if len(outputs) < len(results):
         raise UnfitError("a result would be computed by no equation")

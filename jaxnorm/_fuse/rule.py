@@ -40,7 +40,7 @@ def for_equations(
     for eqn in (each for outer in eqns for each in internals.all_equations(outer)):
         if not internals.shares_context(eqn, model):
             return "it has another device, sharding or metadata than the norm"
-        for dtype in _float_types(eqn.outvars):
+        for dtype in _float_types(eqn.outvars) or _rounds_a_scalar(eqn):
             if not holds(precision, dtype):
                 return f"it is computed in {dtype}, and the norm in {precision}"
             if result is not None and not holds(dtype, result.aval.dtype):
@@ -64,6 +64,13 @@ def _float_types(atoms: Iterable[Any]) -> list[np.dtype]:
     """Scalars are constants, and have whatever type they were written in."""
     avals = (atom.aval for atom in atoms if getattr(atom.aval, "shape", ()))
     return [aval.dtype for aval in avals if aval.dtype in FLOAT_TYPES]
+
+
+def _rounds_a_scalar(eqn: core.JaxprEqn) -> list[np.dtype]:
+    """The type to which it casts one that is no constant, such as the mean of a whole array."""
+    source: Any = eqn.invars[0] if is_cast(eqn) else None
+    is_computed = isinstance(source, core.Var) and not source.aval.weak_type  # type: ignore[attr-defined]
+    return [eqn.params["new_dtype"]] if is_computed else []
 
 
 def _loses_rounding(options: Options, after: Match) -> str | None:

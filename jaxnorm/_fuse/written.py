@@ -21,7 +21,17 @@ from jaxnorm._core.shapes import statistics_dtype
 from jaxnorm._core.sharding import vary
 from jaxnorm._core.walker import UnreadableError
 from jaxnorm._fuse import frames, layouts, replacement, rule, views
-from jaxnorm._fuse.arithmetic import GIVEN, INV_STD, MEAN, MEAN_SQUARE, OPERAND, STD, Cover, Reader
+from jaxnorm._fuse.arithmetic import (
+    GIVEN,
+    INV_STD,
+    MEAN,
+    MEAN_SQUARE,
+    OPERAND,
+    STD,
+    Cover,
+    Reader,
+    without_zeros,
+)
 from jaxnorm._fuse.arithmetic import X as _X
 from jaxnorm._fuse.frames import Frame
 from jaxnorm._fuse.graph import Graph, variables
@@ -288,7 +298,7 @@ def _in_moments(reader: Reader, var: Any, cover: Any) -> Form | None:
     factors: list[list[Form]] = [[{(): n}, *map(meanings.__getitem__, t)] for t, n in form.items()]
     products = (functools.reduce(forms.product, each) for each in factors)
     result = forms.total(term for each in products for term in each.items())
-    result = reader.without_zeros({a: n for a, n in result.items() if a})
+    result = without_zeros({a: n for a, n in result.items() if a})
     return (result | {a: n for a, n in form.items() if not a}) if result else None
 
 

@@ -227,3 +227,64 @@ def test_fuse_outside_the_gradient_of_a_written_norm_warns():
     with warnings.catch_warnings(action="error"):
         inside = fuse(jax.grad(fuse(loss)))(x)
     assert jnp.allclose(outside, inside, atol=1e-5)
+
+
+def small_terms(x):
+    x = 65535 * jax.nn.sigmoid(x)
+    var = jnp.square(x / 65535 - 0.5).mean(0) + x.var(0) / 65535.0**2
+    return (x - x.mean(0)) * lax.rsqrt(var + EPS)
+
+
+def epsilon_from_the_mean(x):
+    x = 1000 + x / 8
+    mean = x.mean(0)
+    return (x - mean) * lax.rsqrt(x.var(0) + 1e-7 * mean * mean + EPS)
+
+
+def rounded_scalar_mean(x):
+    x = 100.2 + x / 8
+    centered = x - x.mean().astype("bfloat16").astype("float32")
+    return centered * lax.rsqrt(jnp.square(centered).mean() + EPS)
+
+
+def stacked_count(x):
+    total, squares, count = jnp.stack([x.sum(0), (x * x).sum(0), jnp.full(6, 4.0)])
+    share = 1 / count[None]
+    mean = share * total[None]
+    return (x - mean) * lax.rsqrt(share * squares[None] - mean * mean + EPS)
+
+
+def plus_itself_shuffled(x):
+    y = (x - x.mean(1, keepdims=True)) * lax.rsqrt(x.var(1, keepdims=True) + EPS)
+    return y + y.T.reshape(y.shape)
+
+
+def shuffled_given_variance(x):
+    mean, var = x[0].reshape(2, 3), jnp.exp(x[1]).reshape(2, 3)
+    return (x.reshape(4, 2, 3) - mean) * lax.rsqrt(var.T.reshape(2, 3) + EPS)
+
+
+@pytest.mark.parametrize(
+    ("function", "tolerance"),
+    [
+        (small_terms, 2e-5),
+        (epsilon_from_the_mean, 1e-3),  # float32 holds its mean to 6e-5, of a deviation of 0.3
+        (rounded_scalar_mean, 2e-5),
+        (stacked_count, 2e-5),
+        (plus_itself_shuffled, 2e-5),
+        (shuffled_given_variance, 2e-5),
+    ],
+)
+def test_deceptive_arithmetic_keeps_its_value(function, tolerance):
+    x = X[0, 0, :4, :6]
+    assert_close(jax.jit(fuse(function))(x), jax.jit(function)(x), tolerance)
+
+
+@pytest.mark.parametrize("rows", [3, 49, 2**24 + 1])
+def test_a_rounded_count_is_still_a_count(rows):
+    def function(x):
+        mean = x.sum(0) * (1 / rows)
+        return (x - mean) * lax.rsqrt((x * x).sum(0) / rows - mean * mean + EPS)
+
+    report = explain(fuse(function), jax.ShapeDtypeStruct((rows, 8), "float32"))
+    assert (len(report), report.missed) == (1, [])

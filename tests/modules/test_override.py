@@ -207,3 +207,33 @@ def test_recalibrating_nnx_twice():
 def test_recalibration_s_errors(batches, error, message):
     with pytest.raises(error, match=message):
         jaxnorm.linen.recalibrate(Network(), trained(Network()), batches)
+
+
+def test_recalibrating_spares_another_layer_s_mean_and_count():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            for name in ("count", "mean", "var"):
+                self.variable("batch_stats", name, jnp.full, (), 1000.0)
+            return linen.BatchNorm(True)(x)
+
+    variables = Model().init(jax.random.key(0), X)
+    state = jaxnorm.linen.recalibrate(Model(), variables, BATCHES)["batch_stats"]
+    assert [state[name] for name in ("count", "mean", "var")] == [1000] * 3
+    assert_same(state["BatchNorm_0"]["mean"], SEEN.mean((0, 1)))
+
+
+@pytest.mark.parametrize("is_taken", [True, False])
+def test_recalibrating_a_layer_in_a_branch(is_taken):
+    class Model(linen.Module):
+        def setup(self):
+            self.norm = linen.BatchNorm(True)
+
+        def __call__(self, x):
+            if self.is_initializing():
+                return self.norm(x)
+            return linen.cond(is_taken, lambda own, x: own.norm(x), lambda _, x: x, self, x)
+
+    variables = Model().init(jax.random.key(0), X)
+    state = jaxnorm.linen.recalibrate(Model(), variables, BATCHES)["batch_stats"]["norm"]
+    assert_same(state["var"], SEEN.var((0, 1)) if is_taken else np.ones(8, "float32"))

@@ -246,7 +246,8 @@ __global__ void __launch_bounds__(kStreamingThreads, kStreamingBlocksPerSm)
 }
 
 template <typename R>
-__global__ void __launch_bounds__(kMergeThreads) MergeSums(const __grid_constant__ MergeWork work) {
+__global__ void __launch_bounds__(kMergeThreads, 2)
+    MergeSums(const __grid_constant__ MergeWork work) {
   const Merge& merge = work.merges[blockIdx.y];
   MergeParts<R>(merge, [&](int64_t index, R total) { Write(merge.totals, index, total); });
 }
