@@ -98,6 +98,13 @@ def _size(graph: Graph, atom: Any) -> int:
     return views.rough_size(getattr(atom.aval, "shape", ()))
 
 
+def _variance_size(graph: Graph, root: core.JaxprEqn) -> int:
+    """It may be broadcast before epsilon is added."""
+    add = graph.producer(root.invars[0])
+    is_add = add and internals.kind(add) is Kind.ADD
+    return max(_size(graph, atom) for atom in (add.invars if add and is_add else root.invars[:1]))
+
+
 def _origin(graph: Graph, x: Any) -> Any:
     """The array before any reshapes, transposes and widening casts, but with its marks."""
     while (eqn := graph.producer(x)) and (views.of(eqn) or views.is_widening(eqn)):
@@ -129,7 +136,7 @@ def _summed(graph: Graph, root: core.JaxprEqn) -> Iterator[core.Var]:
         if var in seen or not _is_float(var):
             continue
         seen.add(var)
-        if is_summed and _size(graph, var) > _size(graph, root.invars[0]):
+        if is_summed and _size(graph, var) > _variance_size(graph, root):
             yield var
         if not (eqn := graph.producer(var)):
             continue
@@ -159,10 +166,7 @@ def _given_variance(graph: Graph, root: core.JaxprEqn) -> tuple[Any, Any, float]
 
 def _factors(graph: Graph, root: core.JaxprEqn) -> Iterator[core.Var]:
     """The larger arrays that are multiplied or divided by what comes of a root."""
-    queue, size = [root.outvars[0]], _size(graph, root.invars[0])
-    add = graph.producer(root.invars[0])
-    if add and internals.kind(add) is Kind.ADD:
-        size = max(_size(graph, atom) for atom in add.invars)
+    queue, size = [root.outvars[0]], _variance_size(graph, root)
     for var in itertools.islice(queue, _SEARCHED):
         for eqn in graph.consumers[var][:_SEARCHED]:
             others = [v for v in variables(eqn.invars) if v not in queue and _size(graph, v) > size]

@@ -22,7 +22,7 @@ needs_gpu = pytest.mark.skipif(not loader.cuda_devices(), reason="there is no GP
 
 # samples, outer, channels, inner, pool, group
 SHAPES = [
-    (64, 64, 256, 1, 1, 8),
+    (64, 256, 256, 1, 1, 8),
     (16, 256, 1280, 1, 1, 40),
     (8, 4096, 320, 1, 1, 10),
     (1, 2**20, 128, 1, 1, 4),
