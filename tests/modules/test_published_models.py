@@ -69,7 +69,13 @@ def test_conditional_unet():
     model = published.unet(widths=(32, 64))
     args = model.params, model.state, normal((2, 4, 8, 8))
     report = jaxnorm.explain(jaxnorm.fuse(model.forward), *args)
-    assert {(row.reason, row.left) for row in report} == {(None, None)}
+    assert not report.missed and all(row.kernels for row in report)
+    # The residual stream goes on past a norm, so its adds stay outside.
+    assert {row.left for row in report} == {
+        None,
+        "pre-bias: its sum has a second consumer",
+        "add before it: only layer and RMS norm take a sum of two whole arrays",
+    }
     # Before attention a norm feeds a convolution, and has nothing to take in.
     in_blocks = [row for row in report if "attentions" not in row.where]
     assert len(in_blocks) == 17

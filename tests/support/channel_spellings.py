@@ -125,7 +125,8 @@ WRITTEN_OUT = {
     "two channel axes": over((0, 2)),
     "a middle axis": over(1),
     "frozen": lambda x, w, name: (normalized(x, jnp.cos(w), w**2, w), w),
-    "frozen gain": lambda x, w, name: gain_and_offset(x, w, name, (jnp.cos(w), w**2)),
+    # A variance of w**2 would cancel the scale w, and leave only rounding in its gradient.
+    "frozen gain": lambda x, w, name: gain_and_offset(x, w, name, (jnp.cos(w), w**-2)),
     "unbiased": derived(lambda mean, var, w: (mean, var * 1.25)),
     "moving average": derived(lambda mean, var, w: (0.9 * w + 0.1 * mean, w**2 + 0.1 * var)),
     "stopped": derived(lambda mean, var, w: (lax.stop_gradient(mean), var)),
