@@ -66,7 +66,7 @@ def scaled_by(graph: Graph, root: core.JaxprEqn) -> Any | None:
 
 def has_differentiated_norm(jaxpr: core.Jaxpr, eqns: list[core.JaxprEqn]) -> bool:
     """Whether these equations of the jaxpr hold what looks like a norm, under a derivative."""
-    roots = [e for e in eqns if internals.kind(e) in _ROOTS and internals.is_under_derivative(e)]
+    roots = [e for e in eqns if may_be_root(e) and internals.is_under_derivative(e)]
     if not roots:
         return False
     graph = Graph(jaxpr, jaxpr.eqns)
