@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only layers whose label holds this")
     parser.add_argument("--seed", type=int, default=0, help="of the shapes that are drawn")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--jobs", type=int, default=1, help="layers to compile at once")
     parser.add_argument(
         "--clock",
         choices=CLOCKS,

@@ -12,7 +12,7 @@ from flax import linen as nn
 import jaxnorm.linen
 from benchmarks import agreement, rows
 from benchmarks.cases import Case
-from benchmarks.timing import Runner
+from benchmarks.timing import Runner, runner_of
 from jaxnorm._kernels import loader
 
 GROUPS = 32
@@ -36,16 +36,7 @@ class Work:
 
 def jax_runner(function: Callable, *args: object) -> Runner:
     compiled = jax.jit(function).lower(*args).compile()
-    # On a GPU calls queue up, as a model's kernels do. On a CPU they would compete.
-    queue = jax.default_backend() != "cpu"
-
-    def run(calls: int) -> None:
-        for call in range(calls):
-            results = compiled(*args)
-            if not queue or call == calls - 1:
-                jax.block_until_ready(results)
-            del results
-
+    run = runner_of(compiled, args)
     run.compiled, run.once = compiled, lambda: compiled(*args)
     return run
 
@@ -112,13 +103,18 @@ def layer_step(
     return step, (state.pop("params"), state, *arrays)
 
 
+@jax.jit
+def _sampled(array: jax.Array) -> jax.Array:
+    return array.reshape(-1)[agreement.sample(array.size)]
+
+
 def layer_runner(work: Work, arrays: list[jax.Array], library: object, fused: bool) -> Runner:
     step, args = layer_step(work, arrays, library, fused)
     run = jax_runner(step, *args)
 
     def outputs() -> list[np.ndarray]:
         like_x = [a for a in jax.tree.leaves(run.once()) if a.shape == work.case.shape]
-        return [np.asarray(a.reshape(-1)[agreement.sample(a.size)], np.float32) for a in like_x]
+        return [np.asarray(_sampled(a), np.float32) for a in like_x]
 
     run.outputs = outputs
     return run
@@ -174,8 +170,7 @@ def torch_runner(work: Work, arrays: list[jax.Array], compiled: bool) -> Runner:
 
     case, train = work.case, work.mode == "train"
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    dtype = getattr(torch, work.dtype)
-    tensors = [torch.from_numpy(np.array(a, np.float32)).to(device, dtype) for a in arrays]
+    tensors = [torch.from_dlpack(array).clone() for array in arrays]
     if case.on_rows:
         forward, parameters = rows.torch_forward(case, tensors[0])
     else:

@@ -1,8 +1,7 @@
-"""Models that others wrote, unedited. `make published` measures them."""
+"""Models that others wrote, unedited. `make published` counts their bytes."""
 
 import argparse
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -111,27 +110,6 @@ def _counts(make: Callable[[str], Model], card: str, dtype: str, batch: int) -> 
     return f"bytes {ours.bytes / flax.bytes:.2f}, temporaries {ours.temporary / flax.temporary:.2f}"
 
 
-def _cpu_times(model: Model, batch: int, rounds: int) -> str:
-    x = np.random.default_rng(0).standard_normal((batch, *model.shape), np.float32)
-    args = jax.device_put((model.params, model.state, x), jax.devices("cpu")[0])
-    programs, compiling = [], []
-    for step in _steps(model):
-        jax.clear_caches()
-        start = time.perf_counter()
-        programs.append(step.lower(*args).compile())
-        compiling.append(time.perf_counter() - start)
-    times = np.zeros((rounds + 1, 2))
-    for index in np.ndindex(times.shape):  # in turns, so that both meet the same noise
-        start = time.perf_counter()
-        jax.block_until_ready(programs[index[1]](*args))
-        times[index] = time.perf_counter() - start
-    flax, ours = np.median(times[1:], axis=0)
-    return (
-        f"step {ours / flax:.2f} ({ours:.2f} s against {flax:.2f}), trace and compile "
-        f"{compiling[1] / compiling[0]:.2f} ({compiling[1]:.1f} s against {compiling[0]:.1f})"
-    )
-
-
 # Each with its batch size on a GPU and on the CPU.
 MODELS = {
     "resnet": (resnet, 256, 8),
@@ -147,19 +125,13 @@ MODELS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make published", description=__doc__)
-    parser.add_argument("--only", choices=["gpu", "cpu"])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
-    only = options.only
     print(f"A training step under fuse, over the same without, on JAX {jax.__version__}.")
     for name in options.models:
-        make, gpu_batch, cpu_batch = MODELS[name]
-        if only != "cpu":
-            counts = _counts(make, "H100", "bfloat16", gpu_batch)
-            print(f"{name}, H100, bfloat16, batch {gpu_batch}: {counts}", flush=True)
-        if only != "gpu":
-            times = _cpu_times(make(), cpu_batch, rounds=7)
-            print(f"{name}, CPU, float32, batch {cpu_batch}: {times}", flush=True)
+        make, batch, _ = MODELS[name]
+        counts = _counts(make, "H100", "bfloat16", batch)
+        print(f"{name}, H100, bfloat16, batch {batch}: {counts}", flush=True)
 
 
 if __name__ == "__main__":

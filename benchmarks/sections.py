@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 from flax import linen as nn
@@ -26,9 +27,12 @@ def _times(runners: dict[str, Runner], options: argparse.Namespace) -> dict[str,
     return CLOCKS[options.clock](runners, options.rounds)
 
 
-def _timed(table: str, work: Work, names: list[str], options: argparse.Namespace) -> Row:
+def _runners(work: Work, names: list[str]) -> dict[str, Runner]:
     arrays = work.arrays()
-    runners = {name: contenders.runner(name, work, arrays) for name in names}
+    return {name: contenders.runner(name, work, arrays) for name in names}
+
+
+def _timed(table: str, work: Work, runners: dict[str, Runner], options: argparse.Namespace) -> Row:
     label, more = f"{work.case.label} {work.dtype}", {}
     agreement.check(runners, work.dtype, label)
     if options.platform == "gpu" and work.mode == "train":
@@ -40,20 +44,32 @@ def _timed(table: str, work: Work, names: list[str], options: argparse.Namespace
             runners[name](1)
             more["tiers"][name] = [_cuda.last_tier(op) for op in (0, 1)]
     figures = _times(runners, options)
-    return _row(table, label, "ms", figures, bytes=arrays[0].nbytes, **more)
+    return _row(
+        table,
+        label,
+        "ms",
+        figures,
+        bytes=work.case.size * jax.numpy.dtype(work.dtype).itemsize,
+        **more,
+    )
 
 
 def _layers(
     table, mode, options, *, shapes=None, bare=False, dtypes=None, skip=()
 ) -> Iterator[Row]:
+    names, works = [name for name in options.contenders if name not in skip], []
     for case in shapes or cases.CASES[options.platform]:
         if options.match not in case.label or (mode == "inference" and case.norm != "batch"):
             continue
         if bare:
             case = dataclasses.replace(case, activation=None, residual=False)
-        for dtype in dtypes or options.dtypes:
-            names = [name for name in options.contenders if name not in skip]
-            yield _timed(table, Work(case, dtype, mode, options.platform), names, options)
+        works += [Work(case, dtype, mode, options.platform) for dtype in dtypes or options.dtypes]
+    for first in range(0, len(works), options.jobs):
+        together = works[first : first + options.jobs]
+        with ThreadPoolExecutor(options.jobs) as pool:  # it ends before anything is timed
+            compiled = pool.map(_runners, together, [names] * len(together))
+        for work, runners in zip(together, compiled, strict=True):
+            yield _timed(table, work, runners, options)
 
 
 def train(options):

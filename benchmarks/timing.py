@@ -5,10 +5,24 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 
+import jax
+
 # Makes a number of calls, and returns when they are done.
 Runner = Callable[[int], object]
 
-SAMPLE_SECONDS = 0.015
+
+def runner_of(compiled: jax.stages.Compiled, args: tuple) -> Runner:
+    # On a GPU calls queue up, as a model's kernels do. On a CPU they would compete.
+    queue = jax.default_backend() != "cpu"
+
+    def run(calls: int) -> None:
+        for call in range(calls):
+            results = compiled(*args)
+            if not queue or call == calls - 1:
+                jax.block_until_ready(results)
+            del results
+
+    return run
 
 
 def _seconds(runner: Runner, calls: int) -> float:
@@ -24,12 +38,14 @@ def turns(runners: dict[str, Runner], rounds: int) -> Iterator[tuple[str, Runner
         yield from order.sample(list(runners.items()), len(runners))
 
 
-def interleaved(runners: dict[str, Runner], rounds: int) -> dict[str, float]:
+def interleaved(
+    runners: dict[str, Runner], rounds: int, sample_seconds: float = 0.015
+) -> dict[str, float]:
     """Each runner's median milliseconds per call."""
     calls = {}
     for name, runner in runners.items():
         runner(2)  # the first compiles
-        calls[name] = max(1, round(SAMPLE_SECONDS / _seconds(runner, 1)))
+        calls[name] = max(1, round(sample_seconds / _seconds(runner, 1)))
     samples = {name: [] for name in runners}
     for name, runner in turns(runners, rounds):
         # Untimed, while the last contender's threads stop spinning and its data leaves cache.

@@ -9,7 +9,7 @@ GPU_SECONDS ?= 560
 # A GPU adds nothing to the two files that are left out.
 GPU_PYTEST := $(GPU_PYTHON) -m pytest -n $(GPU_JOBS) --dist worksteal \
               --ignore tests/project/test_build.py --ignore tests/routes/test_traffic.py
-GPU_BENCH := $(GPU_PYTHON) -m benchmarks --rounds 5 $(BENCH_ARGS)
+GPU_BENCH := $(GPU_PYTHON) -m benchmarks --rounds 5 --jobs $(GPU_JOBS) $(BENCH_ARGS)
 
 # The most informative first.
 GPU_STAGES := gpu-build gpu-test-kernels gpu-bench-steps gpu-bench-targets gpu-bench-rows \
@@ -53,7 +53,8 @@ gpu-sanitize-unlimited:
 
 # The README's steps: training, fine-tuning and inference.
 gpu-bench-steps-unlimited:
-	$(GPU_PYTHON) -m benchmarks.whole_steps --network ResNet-50 'diffusion blocks' \
+	$(GPU_PYTHON) -m benchmarks.whole_steps --jobs $(GPU_JOBS) \
+	    --network ResNet-50 'diffusion blocks' pre-norm $(STEPS_ARGS) \
 	    > $(RESULTS)/steps.md; status=$$?; cat $(RESULTS)/steps.md; exit $$status
 
 # Compiling takes most of a benchmark's time, so no stage has more than four JAX contenders.
