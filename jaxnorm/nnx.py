@@ -191,10 +191,8 @@ class BatchNorm(nnx.BatchNorm):
         operands |= Arrays(mask=mask, residual=residual)
         if frozen:
             return modules.run(self, "apply", axes, operands, dtype)[0]
-        state, operands = (
-            {"mean": operands.mean, "var": operands.var},
-            operands.without("mean", "var"),
-        )
+        state = {"mean": operands.mean, "var": operands.var}
+        operands = operands.without("mean", "var")
         y, batch = training.batch_norm(self, axes, operands, dtype, state, synchronize=True)
         if self.track_running_stats and update_stats:
             _store(self, batch)

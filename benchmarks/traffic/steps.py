@@ -14,11 +14,18 @@ from benchmarks.traffic.cards import CARDS
 from benchmarks.traffic.count import Traffic, count
 from benchmarks.traffic.networks import NETWORKS, WITH_BATCH_NORM
 
+
+def _overridden(**options: object) -> Callable:
+    return lambda model: jaxnorm.fuse(jaxnorm.override(model, **options))
+
+
 # The layers of benchmarks.models.Block, the implementation, and what wraps the model.
 CONTENDERS = {
     "flax": ("flax", None, lambda f: f),
     "fuse": ("flax", None, jaxnorm.fuse),
     "save_memory": ("flax", None, functools.partial(jaxnorm.fuse, save_memory=True)),
+    "ghost": ("flax", None, _overridden(virtual_batch_size=32)),
+    "renorm": ("flax", None, _overridden(renorm=(3, 5))),
     "import": ("unfused", None, lambda f: f),
     "xla": ("unfused", "xla", lambda f: f),
     "by hand": ("jaxnorm", None, lambda f: f),

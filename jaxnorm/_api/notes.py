@@ -51,10 +51,9 @@ def fusing() -> contextlib.AbstractContextManager[None]:
 
 def _where(layer: Any) -> str:
     """The module's path, or else the user's line."""
-    if not hasattr(layer, "scope") and isinstance(
-        path := getattr(layer, "path", None), str
-    ):  # Keras's
-        return path
+    keras_path = None if hasattr(layer, "scope") else getattr(layer, "path", None)
+    if isinstance(keras_path, str):
+        return keras_path
     if layer is not None and (path := paths.of(layer)):
         return "/".join(path)
     libraries = ("jaxnorm", "jax", "flax", "equinox", "keras", "contextlib")

@@ -141,9 +141,8 @@ def _cost(norm: core.JaxprEqn, layer: _Layer, on_gpu: bool) -> str | None:
     size, weights = _size(x), layer.weights.aval.size
     if norm.params["op"] == "apply":
         largest = _LARGEST_ROUNDED if layer.rounding else _LARGEST_ON_GPU
-        fits = isinstance(weights, int) and weights <= size * (
-            largest if on_gpu else _LARGEST_ON_CPU
-        )
+        largest = largest if on_gpu else _LARGEST_ON_CPU
+        fits = isinstance(weights, int) and weights <= size * largest
         return None if fits and size else "a copy of the weights would cost more than it saves"
     if not on_gpu:
         return "in training it pays only on a GPU"

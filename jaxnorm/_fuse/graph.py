@@ -19,6 +19,11 @@ def variables(atoms: Iterable[Any]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
+def is_norm(eqn: core.JaxprEqn) -> bool:
+    """Whether it is one of ours that gives y, and not only moments."""
+    return internals.kind(eqn) is Kind.NORM and eqn.params["op"] != "moments"
+
+
 class Graph:
     def __init__(self, program: Any, eqns: Sequence[core.JaxprEqn]) -> None:
         """`eqns` stand for the program's own."""

@@ -107,7 +107,7 @@ class Matcher:
         best = match = nothing = Match(self._x)
         added = None
         while eqn := self._graph.producer(match.end):
-            if (added := self._add(match)) or not self._graph.only_consumer(match.end):
+            if (added := self._add(match)) or not self._can_pass(match.end):
                 break
             if self._arrays.addend is not None or self._options.returns_x:  # its total has x's type
                 break
@@ -123,6 +123,19 @@ class Matcher:
             else:
                 break
         return [*([added] if added else []), *([best] if best.eqns else []), nothing]
+
+    def _can_pass(self, var: core.Var) -> bool:
+        """Moments may pass a value that other norms use, since those can then pass it too."""
+        if self._graph.only_consumer(var):
+            return True
+        return self._norm.params["op"] == "moments" and self._feeds_only_norms(var)
+
+    def _feeds_only_norms(self, var: core.Var) -> bool:
+        return var not in self._graph.outputs and all(
+            (internals.kind(eqn) is Kind.NORM and eqn.invars[0] is var)
+            or (views.through(eqn) and self._feeds_only_norms(eqn.outvars[0]))
+            for eqn in self._graph.consumers[var]
+        )
 
     def _add(self, match: Match) -> Match | None:
         """Its result may have other consumers, since the norm gives it too."""

@@ -9,7 +9,7 @@ from jaxnorm._api import notes
 from jaxnorm._core import internals
 from jaxnorm._core.internals import Kind
 from jaxnorm._fuse import recogniser, views
-from jaxnorm._fuse.graph import Graph
+from jaxnorm._fuse.graph import Graph, is_norm
 from jaxnorm._fuse.matching import neighbours_after
 
 
@@ -29,7 +29,7 @@ def note_boundaries(graph: Graph) -> None:
             inner = Graph(body, body.eqns)
             for own, outer in zip(body.outvars, eqn.outvars, strict=False):
                 norm = inner.producer(_before_views(inner, own))
-                if norm and _is_norm(norm) and not norm.params["options"].activation:
+                if norm and is_norm(norm) and not norm.params["options"].activation:
                     is_y = _before_views(inner, own) is norm.outvars[0]
                     for after in neighbours_after(graph, outer)[:is_y]:
                         notes.record_left(
@@ -42,10 +42,6 @@ def note_boundaries(graph: Graph) -> None:
                     notes.record_left(norm, "add before it: it is in the scan's previous step")
 
 
-def _is_norm(eqn: core.JaxprEqn) -> bool:
-    return internals.kind(eqn) is Kind.NORM and eqn.params["op"] != "moments"
-
-
 def _before_views(graph: Graph, atom: Any) -> Any:
     while (eqn := graph.producer(atom)) and (views.through(eqn) or views.is_cast(eqn)):
         atom = eqn.invars[0]
@@ -55,7 +51,7 @@ def _before_views(graph: Graph, atom: Any) -> Any:
 def _inputs_of_norms(graph: Graph) -> Iterator[tuple[core.JaxprEqn, Any]]:
     """The row norms that could take an add, at any depth, each with its x in this graph."""
     for eqn in graph.places:
-        if _is_norm(eqn) and eqn.params["options"].is_row_norm:
+        if is_norm(eqn) and eqn.params["options"].is_row_norm:
             if "addend" not in eqn.params["roles"]:
                 yield eqn, _before_views(graph, eqn.invars[0])
         elif internals.kind(eqn) in (Kind.JIT, Kind.CHECKPOINT):

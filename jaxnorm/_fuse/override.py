@@ -40,9 +40,8 @@ def _check(where: Any, options: dict[str, Any]) -> None:
     for name in _SWITCHES:
         if not isinstance(options.get(name, True), bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {options[name]!r}.")
-    if (size := options.get("virtual_batch_size")) is not None and (
-        checks.integer(size, "virtual_batch_size") <= 0
-    ):
+    size = options.get("virtual_batch_size")
+    if size is not None and checks.integer(size, "virtual_batch_size") <= 0:
         raise ValueError(f"virtual_batch_size must be positive, got {size}.")
     training.check_renorm(options.get("renorm"), has_state=True)
 

@@ -49,9 +49,8 @@ def recognise(graph: Graph, root: core.JaxprEqn, implementation: Implementation 
                 norms[0].replace(norms, bool(given and summed), implementation)
                 return ""
         except UnreadableError as error:
-            causes.insert(
-                0 if not given and root.outvars[0] in reader.known else len(causes), str(error)
-            )
+            is_own_variance = not given and root.outvars[0] in reader.known
+            causes.insert(0 if is_own_variance else len(causes), str(error))
     return next(filter(None, causes), _UNKNOWN)
 
 

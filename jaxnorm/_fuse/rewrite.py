@@ -23,7 +23,7 @@ from jaxnorm._fuse import (
     rule,
     streams,
 )
-from jaxnorm._fuse.graph import Graph
+from jaxnorm._fuse.graph import Graph, is_norm
 from jaxnorm._fuse.matching import Match, Matcher
 
 SCOPE = "jaxnorm.fuse"  # around all that `fuse` has rewritten
@@ -82,15 +82,15 @@ def _surviving_faults(eqn: core.JaxprEqn) -> Iterator[None]:
         warnings.warn(f"{message} Please report it.", stacklevel=1)
 
 
-def _is_norm(eqn: core.JaxprEqn) -> bool:
-    return internals.kind(eqn) is Kind.NORM and eqn.params["op"] != "moments"
+def _is_moments(eqn: core.JaxprEqn) -> bool:
+    return internals.kind(eqn) is Kind.NORM and not is_norm(eqn)
 
 
 def _fused_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> list[core.JaxprEqn]:
     # What an earlier `fuse` has made may look like a norm, and is none.
     roots = [e for e in eqns if recogniser.may_be_root(e) and SCOPE not in internals.scopes(e)]
     is_explained = notes.collecting.value is not None
-    if not (roots or any(map(_is_norm, eqns)) or is_explained):
+    if not (roots or any(map(is_norm, eqns)) or is_explained):
         return eqns
     graph = Graph(program, eqns)
     causes = dict.fromkeys(roots, "implementation='xla' was asked for")
@@ -98,11 +98,14 @@ def _fused_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> lis
         if root in graph.places and (implementation := _requested(root, goal)) != "xla":
             with _surviving_faults(root):
                 causes[root] = recogniser.recognise(graph, root, implementation)
+    for moments in graph.in_order(filter(_is_moments, graph.places)):
+        with _surviving_faults(moments):
+            _fuse_moments(graph, moments)
     # Of two norms that are added, the later takes the other as its residual, and none must wait.
-    for norm in reversed(graph.in_order(filter(_is_norm, graph.places))):
+    for norm in reversed(graph.in_order(filter(is_norm, graph.places))):
         with _surviving_faults(norm):
             _fuse(graph, norm, goal.has_policy)
-    for norm in graph.in_order(filter(_is_norm, graph.places))[:1] if goal.in_scan else ():
+    for norm in graph.in_order(filter(is_norm, graph.places))[:1] if goal.in_scan else ():
         with _surviving_faults(norm):
             streams.pass_through(graph, norm)
     if is_explained:
@@ -112,7 +115,7 @@ def _fused_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> lis
 
 
 def _folded_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> list[core.JaxprEqn]:
-    if not (norms := list(filter(_is_norm, eqns))):
+    if not (norms := list(filter(is_norm, eqns))):
         return eqns
     graph = Graph(program, eqns)
     # The last first, since a folded layer may compute its input again from the norm before it.
@@ -124,6 +127,19 @@ def _folded_equations(program: Any, eqns: list[core.JaxprEqn], goal: Goal) -> li
             with _surviving_faults(norm):
                 recomputation.recompute(graph, norm)
     return graph.in_order(graph.places)
+
+
+def _fuse_moments(graph: Graph, moments: core.JaxprEqn) -> None:
+    """They take in a bias first, or a norm of the same x could not, as in renormalization."""
+    before = Matcher(graph, moments, has_policy=False).befores[0]
+    # Behind a widening cast, the two parts of x's gradient are added before they are rounded.
+    if before.names != ("pre-bias",) or any(view.name for view in before.views):
+        return
+    if not rule.for_equations(before.eqns, moments, moments.invars[0], None):
+        with contextlib.suppress(replacement.UnfitError):
+            new = replacement.equations(moments, before, Match(moments.outvars[0]))
+            old = graph.serving_only(moments.outvars, graph.in_order([*before.eqns, moments]))
+            graph.exchange(moments, old, new)
 
 
 def _fuse(graph: Graph, norm: core.JaxprEqn, has_policy: bool) -> None:

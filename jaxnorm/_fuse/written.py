@@ -306,12 +306,11 @@ def _derived_from(norm: Written, source: _Source, options: Options) -> Callable[
     """Finds the moments of x behind given statistics. Calling the result gives them a kernel."""
     graph, reader = norm.graph, Reader(norm.graph, norm.x)
     queue, found = [each.atom for each in norm.given], []
+    size = views.rough_size(norm.x.aval.shape)
     for var in itertools.islice(queue, _SEARCHED):
         if reader.can_read(var) and reader.read(var).has(MEAN, MEAN_SQUARE):
             found.append(var)
-        elif (eqn := graph.producer(var)) and views.rough_size(var.aval.shape) < views.rough_size(
-            norm.x.aval.shape
-        ):
+        elif (eqn := graph.producer(var)) and views.rough_size(var.aval.shape) < size:
             queue += [each for each in variables(eqn.invars) if each not in queue]
     atoms = [a for var in found for term in reader.known[var].form for a in term]
     cover = next((atom.numbers for atom in atoms if atom.skeleton == MEAN_SQUARE), None)

@@ -17,10 +17,8 @@ State = dict[str, jax.Array]  # a layer's batch_stats
 
 def updated(layer: Any, state: State, batch: Moments) -> State:
     """The next mean and var, and with `momentum=None` the next count. Each keeps its type."""
-    unbiased, skip_nonfinite = (
-        bool(layer.unbiased_running_var),
-        bool(getattr(layer, "skip_nonfinite", False)),
-    )
+    unbiased = bool(layer.unbiased_running_var)
+    skip_nonfinite = bool(getattr(layer, "skip_nonfinite", False))  # InstanceNorm has none
     if layer.momentum is None:
         return _pooled(Moments(**state), batch, unbiased, skip_nonfinite)._asdict()
 

@@ -21,9 +21,8 @@ def check_renorm(renorm: Any, has_state: bool) -> None:
     if not isinstance(renorm, tuple | list) or len(renorm) != 2:
         raise TypeError(f"renorm must be a pair (r_max, d_max), such as (3, 5), got {renorm!r}.")
     for name, least, value in zip(("r_max", "d_max"), (1, 0), renorm, strict=True):
-        if not isinstance(value, int | float | np.number | np.ndarray | jax.Array) or np.ndim(
-            value
-        ):
+        is_number = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+        if not is_number or np.ndim(value):
             raise TypeError(f"renorm's {name} must be a scalar, got {value!r}.")
         if not isinstance(value, jax.core.Tracer) and not np.asarray(value) >= least:
             raise ValueError(f"renorm's {name} must be at least {least}, got {value}.")
@@ -50,9 +49,9 @@ def batch_norm(
         groups = None if name is None else layer.axis_index_groups
         axes = call.in_runs(axes, size, x.shape, name, groups)
     if layer.renorm is not None:
-        data = lax.stop_gradient(operands.only("x", "mask"))
+        data = operands.only("x", "mask")
         batch = modules.run(layer, "moments", axes, data, dtype, synchronize=synchronize)[1]
-        operands |= _renormalized(layer, axes.runs, operands, batch, state)
+        operands |= _renormalized(layer, axes.runs, operands, lax.stop_gradient(batch), state)
     y, batch = modules.run(layer, "forward", axes, operands, dtype, synchronize=synchronize)
     if not axes.runs:
         return y, batch

@@ -167,6 +167,25 @@ def test_an_input_with_a_second_consumer_is_left():
     check(lambda x, o, r: (h := x + each(r), gn(h)), "")
 
 
+def test_moments_and_a_norm_of_one_sum_both_take_its_bias():
+    def shared(x, other, rows):
+        z = x + rows[0]
+        _, mean, var = jaxnorm.moments(z)
+        return relu(jaxnorm.normalize(z, mean / 2, var + 1))
+
+    check(shared, "", "pre-bias, relu")
+    eqns = jax.make_jaxpr(fuse(shared))(*ARGS).eqns
+    assert [e.params["roles"].count("pre_bias") for e in eqns if "roles" in e.params] == [1, 1]
+
+
+def test_moments_leave_a_bias_whose_sum_is_stored_anyway():
+    def kept(x, other, rows):
+        return (z := x + rows[0]), jaxnorm.moments(z).var
+
+    eqns = jax.make_jaxpr(fuse(kept))(*ARGS).eqns
+    assert [e.params["roles"] for e in eqns if "roles" in e.params] == [("x",)]
+
+
 def block(x, other, rows, **options):
     return relu(bn(x, **options) * rows[0] + other)
 

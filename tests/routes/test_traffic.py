@@ -107,3 +107,15 @@ def test_an_auto_mesh_is_no_worse_than_an_explicit_one():
     )
     assert round(auto.bytes / explicit.bytes, 2) <= 1
     assert auto.collectives <= explicit.collectives
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("network", "norms"), [("residual blocks", 6), ("MLP", 4)])
+def test_the_cost_of_ghost_batches_and_of_renormalization(network, norms):
+    setting = Setting(network, "H100", "half")
+    plain, ghost, renorm = (setting.traffic(name).bytes for name in ("fuse", "ghost", "renorm"))
+    x = setting.step("flax")[1][2]
+    one_read = norms * x.size * x.dtype.itemsize
+    assert round((renorm - plain) / one_read, 1) <= 1
+    # A run's statistics are as large as x if it has few values, as the MLP's 32 are.
+    assert round((ghost - plain) / one_read, 1) <= (network == "MLP")

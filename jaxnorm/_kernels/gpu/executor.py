@@ -40,10 +40,8 @@ def _in_layout(
     backend: Backend, chosen: route.Route, op: Op, options: Options, arrays: Arrays
 ) -> Arrays:
     """Calls a kernel with the channels where they lie in memory, so that moving them is free."""
-    axis, call = (
-        chosen.channel_axis,
-        functools.partial(ffi.call, overwrites_dy=chosen.overwrites_dy),
-    )
+    axis = chosen.channel_axis
+    call = functools.partial(ffi.call, overwrites_dy=chosen.overwrites_dy)
     if axis == options.axis:
         return call(backend, op, options, arrays)
     order = [i for i in range(-arrays.x.ndim, 0) if i != options.axis]

@@ -19,7 +19,7 @@ struct RowTask {
 // May throw std::bad_alloc.
 using RowKernel = void (*)(const Call&, const RowTask&);
 
-// Each is row_task.cc, built with other flags.
+// Each is task.cc, built with other flags.
 extern const RowKernel kBaselineRows, kAvx2Rows, kAvx512Rows;
 
 }  // namespace jaxnorm::cpu
