@@ -145,7 +145,7 @@ class Elements {
  private:
   static constexpr bool kMayHaveSigns = kMayAdd && F::kMayHaveSigns;
 
-  JAXNORM_INLINE bool Keeps() const { return F::kMayBeCostly && sizeof(X) == 2 && kept_; }
+  JAXNORM_INLINE bool Keeps() const { return F::kMayBeCostly && sizeof(X) <= 4 && kept_; }
 
   struct Pulled {
     V gradient;  // dy taken back through the activation

@@ -93,9 +93,11 @@ void Narrow(Plan& plan, int64_t unit, int64_t threads) {
 }
 
 // Whether a slab's gradients can be kept, if need be by cutting the channels finer.
-bool FitKeptGradients(Plan& plan, int64_t unit) {
+bool FitKeptGradients(Plan& plan, int itemsize, int64_t unit) {
   const Shape& shape = plan.shape;
   const int64_t most = kMostKept / (shape.pool * shape.outer * shape.inner);
+  // A float32 x needs as much cache again, and waits for memory too much to gain by narrower slabs.
+  if (itemsize > 2) return itemsize == 4 && 2 * plan.slab_channels <= most;
   if (plan.slab_channels <= most) return true;
   if (plan.fold > 1 || most / unit * unit * shape.inner < kLeastRun) return false;
   const int64_t ranges = CeilDiv(shape.channels, most / unit * unit);
@@ -146,8 +148,8 @@ Plan::Plan(const Call& call, int64_t threads) : shape(call.shape), mask(call.mas
 
   const bool columns = layout == Layout::kColumns;
   const int64_t cut_unit = columns ? unit : shape.group;
-  keeps_gradients = call.op == Op::kBackward && IsCostly(call.activation) &&
-                    ItemBytes(call.type) == 2 && !mask && FitKeptGradients(*this, cut_unit);
+  keeps_gradients = call.op == Op::kBackward && IsCostly(call.activation) && !mask &&
+                    FitKeptGradients(*this, ItemBytes(call.type), cut_unit);
   threaded = SizeOf(shape) >= kMinThreaded;
   if (threaded) {
     if (fold == 1) Narrow(*this, cut_unit, threads);
