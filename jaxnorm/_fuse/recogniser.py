@@ -26,6 +26,7 @@ _ROOTS = (Kind.SQRT, Kind.RSQRT, Kind.POW)
 _ON_THE_WAY = (Kind.MUL, Kind.SUB, Kind.ADD, Kind.CAST, Kind.VARY, *views.KINDS, *views.MARKS)
 _SCALING = (Kind.MUL, Kind.DIV, Kind.PRODUCT)
 _INVERTING = (Kind.DIV, Kind.INTEGER_POW, Kind.MAX, Kind.JIT)
+_LAYERS = (Kind.PRODUCT, Kind.CONVOLUTION, Kind.NORM)
 _UNKNOWN = "its arithmetic is not that of a known norm"
 
 
@@ -37,7 +38,7 @@ def recognise(graph: Graph, root: core.JaxprEqn, implementation: Implementation 
     """Makes the norm around a root one equation. Returns why not, if the root is still there."""
     causes: list[str] = []  # first those of an x whose variance it is
     # The earliest first: a layer norm is also the RMS norm of its deviations.
-    summed = list(dict.fromkeys(_origin(graph, x) for x in _summed(graph, root)))[::-1]
+    summed = _since_last_layer(graph, [_origin(graph, x) for x in _summed(graph, root)])[::-1]
     attempts: list[tuple[Any, Any]] = [(x, None) for x in summed]
     if given := _given_variance(graph, root):
         attempts += [(_origin(graph, x), given) for x in _normalized(graph, root)]
@@ -144,9 +145,17 @@ def _summed(graph: Graph, root: core.JaxprEqn) -> Iterator[core.Var]:
             follows = kind in (*_ON_THE_WAY, Kind.SELECT, Kind.JIT) or forms.exponent(eqn, 2) == 2
             follows = follows or _sums(eqn) or (kind is Kind.DIV and graph.number(eqn.invars[1]))
         else:  # statistics that another layer has computed are as good as given
-            follows = _sums(eqn) or kind not in (Kind.PRODUCT, Kind.CONVOLUTION, Kind.NORM)
+            follows = _sums(eqn) or kind not in _LAYERS
         if follows:
             queue += [(each, is_summed or _sums(eqn)) for each in variables(eqn.invars)]
+
+
+def _since_last_layer(graph: Graph, summed: list[Any]) -> list[Any]:
+    """A sum that holds a layer's result is no moment of anything earlier in a residual stream."""
+    made = {var: graph.producer(var) for var in summed}
+    layers = (e for e in made.values() if e and internals.kind(e) in _LAYERS and not _sums(e))
+    last = max(map(graph.places.__getitem__, layers), default=())
+    return [var for var, eqn in made.items() if (graph.places[eqn] if eqn else ()) >= last]
 
 
 def _given_variance(graph: Graph, root: core.JaxprEqn) -> tuple[Any, Any, float] | None:

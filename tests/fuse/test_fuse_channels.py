@@ -200,21 +200,38 @@ def test_a_stream_that_a_scan_carries(wrap):
     assert_close(*(jax.jvp(f, (X, W), (X, W)) for f in (fuse(function), function)))
 
 
-def test_the_work_is_linear_in_the_program_s_size(monkeypatch):
+@pytest.fixture
+def equations_read(monkeypatch):
+    """By the recogniser, for a stack of layers."""
     reads, results = [], arithmetic.Reader.results
     monkeypatch.setattr(arithmetic.Reader, "results", lambda *a: reads.append(0) or results(*a))
 
-    def work(layers):
+    def count(layer, layers):
         def function(x, w):
             for _ in range(layers):
-                x = NEAR_MISSES["masked"](block(two_passes)(x, w)[0], w, None)[0]
+                x = layer(x, w)
             return x
 
         reads.clear()
         jax.make_jaxpr(fuse(function))(X, W)
         return len(reads)
 
-    assert work(32) < 2.2 * work(16)
+    return count
+
+
+def test_the_work_is_linear_in_the_program_s_size(equations_read):
+    def layer(x, w):
+        return NEAR_MISSES["masked"](block(two_passes)(x, w)[0], w, None)[0]
+
+    assert equations_read(layer, 32) < 2.2 * equations_read(layer, 16)
+
+
+def test_a_residual_stream_s_past_is_not_searched(equations_read):
+    def layer(x, w):
+        y = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + EPS)
+        return x + y @ jnp.outer(w, w)
+
+    assert 0 < equations_read(layer, 16) < 2.2 * equations_read(layer, 8) < 16 * 100
 
 
 def test_fuse_outside_the_gradient_of_a_written_norm_warns():
