@@ -33,8 +33,8 @@ CXX_FILES := $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
 CPU_MODULE = $(CMAKE) -S . -DJAXNORM_CUDA=0 -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 # Optimizing XLA's machine code would take half of a test's time, and the kernels are not XLA's.
-TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
-                  --xla_cpu_parallel_codegen_split_count=1
+# XLA aborts on a flag that it does not know, so this one must exist in every supported JAX.
+TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0
 PYTEST := XLA_FLAGS='$(TEST_XLA_FLAGS)' $(BIN)/python -m pytest -n auto --dist worksteal
 KERNEL_TESTS := tests/functions/test_conformance.py tests/cpu/test_handlers.py
 # Without these, page faults on fresh results swamp every contender's time.
