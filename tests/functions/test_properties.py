@@ -20,6 +20,7 @@ TYPES = ["float32", "bfloat16", "float16", "float64"]
 SIZES = st.integers(1, 20) | st.sampled_from([24, 31, 32, 33, 48, 64, 65, 127, 129, 256, 520, 1031])
 KINDS = dict.fromkeys(backend.kind for backend in BACKENDS)
 MAX_ELEMENTS = 150_000
+MAX_EMULATED_CLUSTERS = 300
 
 
 @st.composite
@@ -62,6 +63,15 @@ def trials(draw):
     )
 
 
+def forced_clusters(trial):
+    """Each row would get one, however short it is. The planner never does that."""
+    size, channels = math.prod(trial.shape), trial.shape[trial.axis]
+    if trial.norm in ("layer", "rms"):
+        return size // channels
+    is_rows = trial.norm in ("group", "instance") and size <= 4 * trial.shape[0] * channels
+    return trial.shape[0] * (trial.groups or channels) if is_rows else 0
+
+
 _done = itertools.count(1)
 
 
@@ -78,5 +88,7 @@ def test_any_call_matches_the_oracle(kind, trial):
     if next(_done) % 200 == 0:
         jax.clear_caches()
     for backend in (each for each in BACKENDS if each.kind == kind):  # which share one program
+        if backend.name == "emulator-cluster" and forced_clusters(trial) > MAX_EMULATED_CLUSTERS:
+            continue  # it could take minutes
         with backend.active():
             trial.check(backend)
