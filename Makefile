@@ -19,10 +19,14 @@ PLUGIN := $(shell $(MACHINE) plugin)
 JAXNORM_CUDA_ARCHS ?= $(sort 90 $(GPU_ARCHS))
 export JAXNORM_CUDA_ARCHS
 
+# Packages that only the build sees. With the oldest jaxlib's headers, the kernels outlast any change
+# of JAX in the environment, as when a GPU plugin holds it to an earlier version.
+BUILD_ONLY := --upgrade --target $(VENV)/build-only
+BUILDING := PYTHONPATH=$(abspath $(VENV))/build-only
+
 # JAX prefers any part of CUDA 13 that it can import, so beside its CUDA 12 plugin there is none.
 ifeq ($(PLUGIN),12)
-NVCC_TARGET := --upgrade --target $(VENV)/nvcc
-WITH_NVCC := PYTHONPATH=$(abspath $(VENV))/nvcc
+NVCC_TARGET := $(BUILD_ONLY)
 DEV_GROUP := tools
 else
 DEV_GROUP := dev
@@ -30,7 +34,8 @@ endif
 
 NATIVE := CMakeLists.txt $(shell find cmake xla_ffi -type f)
 CXX_FILES := $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
+CMAKE := $(BUILDING) $(BIN)/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release \
+         -DPython_EXECUTABLE=$(BIN)/python
 CPU_MODULE = $(CMAKE) -S . -DJAXNORM_CUDA=0 -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 # Optimizing XLA's machine code would take half of a test's time, and the kernels are not XLA's.
 # XLA aborts on a flag that it does not know, so this one must exist in every supported JAX.
@@ -103,7 +108,7 @@ soak: build emulator $(VENV)/.has-dev
 		tests/transforms/test_transform_stacks.py tests/fuse/test_*_programs.py $(ARGS)
 
 sanitize: $(VENV)/.has-build
-	$(WITH_NVCC) $(CMAKE) -S tests/emulator -B build/sanitized -DJAXNORM_SANITIZE=ON
+	$(CMAKE) -S tests/emulator -B build/sanitized -DJAXNORM_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitized
 	printf '%s\n' 0 1000000 | xargs -n 1 -P 2 build/sanitized/random_calls $${JAXNORM_TRIALS:-250}
 
@@ -147,13 +152,14 @@ install-check: $(VENV)/.has-dev
 build: $(VENV)/.built
 
 emulator: $(VENV)/.has-build
-	$(WITH_NVCC) $(CMAKE) -S tests/emulator -B build/emulator
+	$(CMAKE) -S tests/emulator -B build/emulator
 	$(BIN)/cmake --build build/emulator
 
 $(VENV)/.has-build: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group nvcc $(NVCC_TARGET)
+	$(BIN)/python -m pip install --quiet --no-deps --group headers $(BUILD_ONLY)
 	$(BIN)/python -m pip install --quiet --group build $(PLUGIN:%='jax[cuda%]')
 	touch $@
 
@@ -172,7 +178,7 @@ endif
 	touch $@
 
 $(VENV)/.built: $(VENV)/.has-build $(NATIVE)
-	$(WITH_NVCC) $(BIN)/python -m pip install --no-build-isolation --no-deps \
+	$(BUILDING) $(BIN)/python -m pip install --no-build-isolation --no-deps \
 	    -Cbuild-dir=$(BUILD) --editable .
 	touch $@
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -127,6 +128,20 @@ def test_make_fits_the_driver_and_the_cards(
     assert ("--group nvcc --upgrade --target" in plan) == (plugins == ["12"])
     assert ("--group dev" in plan) == (plugins != ["12"])
     assert ("jax_on_cpu.pth" in plan) == (not plugins)
+
+
+def test_make_builds_against_the_same_headers_as_pip(machine: Machine) -> None:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    (headers,) = project["dependency-groups"]["headers"]
+    assert headers in project["build-system"]["requires"]
+    assert headers.replace("jaxlib==", "jax>=") in project["project"]["dependencies"]
+    plan = machine.plan("test")
+    (folder,) = re.findall(r"--group headers --upgrade --target (\S+)", plan)
+    builds = [
+        line for line in plan.splitlines() if re.search("-G Ninja|--no-build-isolation", line)
+    ]
+    assert len(builds) == 2
+    assert all(line.startswith(f"PYTHONPATH={folder} ") for line in builds)
 
 
 def test_a_broken_driver_counts_as_none(machine: Machine) -> None:
