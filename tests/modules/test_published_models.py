@@ -85,12 +85,14 @@ def test_conditional_unet():
     assert max(map(distance, ours, theirs)) < 2e-5
 
 
-@pytest.mark.parametrize(("make", "norms"), [(published.gpt2, 25), (published.llama, 61)])
-def test_language_models(make, norms):
-    model = make()
+@pytest.mark.parametrize(
+    ("make", "depth"), [(published.gpt2, "n_layer"), (published.llama, "num_hidden_layers")]
+)
+def test_language_models(make, depth):
+    model = make(**{depth: 6})  # the later layers are the same code again
     args = model.params, model.state, normal((2, 16))
     report = jaxnorm.explain(jaxnorm.fuse(model.forward), *args)
-    assert len(report) == norms
+    assert len(report) == 2 * 6 + 1
     assert {(row.reason, row.left) for row in report} == {(None, None)}
     assert all("add" in row.fused for row in report[1:])
     ours, theirs = (run(f, *args)[:2] for f in (jaxnorm.fuse(model.forward), model.forward))
