@@ -31,4 +31,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(jaxnorm_Baseline PRIVATE $<$<CONFIG:Release>:-O2>)
   add_instruction_set(Avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(Avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  # These passes lengthen GCC's build, and the kernels are no faster for them.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    foreach(name Baseline Avx2 Avx512)
+      target_compile_options(jaxnorm_${name} PRIVATE -fno-tree-vrp -fno-tree-slp-vectorize
+                                                     -fno-gcse -fno-schedule-insns2)
+    endforeach()
+  endif()
 endif()
