@@ -14,6 +14,7 @@ class Model(NamedTuple):
     params: Any
     state: Any
     shape: tuple[int, ...]  # of one sample
+    mode: str = "training"  # or "frozen" or "inference"
 
 
 def keras_application(

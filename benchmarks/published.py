@@ -10,25 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-import jaxnorm
 from benchmarks import frameworks
 from benchmarks.frameworks import Model
 from benchmarks.traffic.cards import CARDS
-from benchmarks.traffic.count import count
+from benchmarks.traffic.count import Traffic, count
+from benchmarks.traffic.steps import CONTENDERS
 
 
-def resnet(dtype: str = "float32") -> Model:
+def resnet(dtype: str = "float32", mode: str = "training") -> Model:
     """`FlaxResNetModel` of transformers, with the weights of microsoft/resnet-50."""
     from transformers import FlaxResNetModel
 
     model = FlaxResNetModel.from_pretrained("microsoft/resnet-50", dtype=jnp.dtype(dtype))
 
     def forward(params, state, x):
-        output, state = model(x, params={"params": params, **state}, train=True)
+        output = model(x, params={"params": params, **state}, train=mode == "training")
+        output, state = output if mode == "training" else (output, {})
         return output.pooler_output, state
 
     state = {"batch_stats": model.params["batch_stats"]}
-    return Model(forward, model.params["params"], state, (3, 224, 224))
+    return Model(forward, model.params["params"], state, (3, 224, 224), mode)
 
 
 def unet(dtype: str = "float32", widths: tuple[int, ...] = (128, 256, 512)) -> Model:
@@ -92,27 +93,28 @@ def training_step(forward: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(step)
 
 
-def _steps(model: Model) -> list[Any]:
-    return [training_step(forward) for forward in (model.forward, jaxnorm.fuse(model.forward))]
+def step_of(model: Model, contender: str) -> Callable[..., Any]:
+    forward = CONTENDERS[contender][2](model.forward)
+    return jax.jit(forward) if model.mode == "inference" else training_step(forward)
 
 
-def _counts(make: Callable[[str], Model], card: str, dtype: str, batch: int) -> str:
-    model, sharding = make(dtype), NamedSharding(Mesh(CARDS[card].devices(1), ("d",)), jax.P())
+def _traffic(model: Model, contender: str, batch: int) -> Traffic:
+    card = CARDS["H100"]
+    sharding = NamedSharding(Mesh(card.devices(1), ("d",)), jax.P())
     x = jax.ShapeDtypeStruct((batch, *model.shape), np.float32)
     types = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),
         (model.params, model.state, x),
     )
-    flax, ours = (
-        count(step.lower(*types).compile({"xla_backend_optimization_level": 0}), CARDS[card])
-        for step in _steps(model)
-    )
-    return f"bytes {ours.bytes / flax.bytes:.2f}, temporaries {ours.temporary / flax.temporary:.2f}"
+    lowered = step_of(model, contender).lower(*types)
+    return count(lowered.compile({"xla_backend_optimization_level": 0}), card)
 
 
 # Each with its batch size on a GPU and on the CPU.
 MODELS = {
     "resnet": (resnet, 256, 8),
+    "resnet-frozen": (functools.partial(resnet, mode="frozen"), 256, 8),
+    "resnet-inference": (functools.partial(resnet, mode="inference"), 256, 8),
     "keras": (frameworks.keras_application, 256, 8),
     "haiku": (frameworks.haiku_net, 256, 8),
     "equinox": (frameworks.equinox_resnet, 256, 8),
@@ -126,12 +128,22 @@ MODELS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make published", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--contender", nargs="+", choices=("fuse", "save_memory"), default=["fuse"])
     options = parser.parse_args()
-    print(f"A training step under fuse, over the same without, on JAX {jax.__version__}.")
+    print(
+        f"Multiples of the stock step's counts, for an H100 in bfloat16, on JAX {jax.__version__}."
+    )
     for name in options.models:
         make, batch, _ = MODELS[name]
-        counts = _counts(make, "H100", "bfloat16", batch)
-        print(f"{name}, H100, bfloat16, batch {batch}: {counts}", flush=True)
+        model = make("bfloat16")
+        stock = _traffic(model, "flax", batch)
+        for contender in options.contender:
+            ours = _traffic(model, contender, batch)
+            print(
+                f"{name}, batch {batch}, {contender}: bytes {ours.bytes / stock.bytes:.2f}, "
+                f"temporaries {ours.temporary / stock.temporary:.2f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -53,8 +54,8 @@ def of_published(name: str, dtype: str, batch: int | None = None) -> Workload:
         model = make(dtype)
     batch = batch or (cpu_batch if jax.default_backend() == "cpu" else gpu_batch)
     return Workload(
-        f"{name} | training",
-        lambda contender: published.training_step(CONTENDERS[contender][2](model.forward)),
+        f"{name} | {model.mode}",
+        functools.partial(published.step_of, model),
         (model.params, model.state, jax.ShapeDtypeStruct((batch, *model.shape), np.float32)),
     )
 
