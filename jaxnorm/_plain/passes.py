@@ -16,11 +16,28 @@ from jaxnorm._core.sharding import like, merge_axis, split_axis
 from jaxnorm._plain import signs
 from jaxnorm._plain.statistics import about_mean, checked, divisor, square
 
+# On a CPU, XLA sums an array with fewer elements over several axes in one sequence.
+_LEAST_SUMMED_IN_PAIRS = 4096
+_LONGEST_SEQUENCE = 64  # whose rounding is within the variance's bound
+
 
 def sum_to(value: jax.Array, shape: Shape) -> jax.Array:
     """Undoes a broadcast from `shape`."""
     axes = tuple(i for i, size in enumerate(shape) if size == 1 != value.shape[i])
     return value.sum(axes, keepdims=True) if axes else value
+
+
+def _sum_of_squares(values: jax.Array, shape: Shape) -> jax.Array:
+    """In a long sequence of like terms, as of quantized data, the rounding errors all add up."""
+    squares = square(values)
+    total = sum_to(squares, shape)
+    if not isinstance(squares.size, int) or squares.size >= _LEAST_SUMMED_IN_PAIRS:
+        return total
+    sizes = [size for size, kept in zip(squares.shape, shape, strict=True) if size != kept]
+    if len(sizes) < 2 or math.prod(sizes) <= _LONGEST_SEQUENCE:
+        return total
+    rest = sum_to(squares - total / math.prod(sizes), shape)  # which stays small
+    return jnp.where(jnp.isfinite(total), total + rest, total)
 
 
 def sum_like(value: jax.Array, parameter: jax.Array | None) -> jax.Array | None:
@@ -170,7 +187,8 @@ def _moments(options: Options, values: jax.Array, arrays: Arrays) -> Arrays:
             _unmasked(arrays, _deviation(about, backwards))
             for backwards in (False, options.group > 1)
         )
-        return [group_total(options, sum_to(term, shape)) for term in (first, square(second))]
+        sums = sum_to(first, shape), _sum_of_squares(second, shape)
+        return [group_total(options, each) for each in sums]
 
     channel_sums = sum_to(values, shape)
     count = group_total(options, unmasked_count(arrays, channel_sums))

@@ -90,6 +90,13 @@ def test_long_sums(backend):
     assert np.abs(y - standardized(x, (1, 2, 3))).max() < 2e-6
 
 
+@pytest.mark.parametrize("shape", [(31, 31, 2), (15, 15, 15, 1), (60, 30, 2)], ids=str)
+def test_the_variance_of_a_small_array_of_zeros_and_ones(backend, shape):
+    x = np.float32(np.random.default_rng(0).random(shape) < 0.2)
+    expected = np.float64(x).reshape(-1, shape[-1]).var(0)
+    np.testing.assert_allclose(backend.run(jaxnorm.moments, x).var, expected, rtol=2e-6)
+
+
 def test_moments_of_half_parts_merge_in_float32(backend):
     parts = np.random.default_rng(0).normal(3, 2, (150, 500, 1)).astype(np.float16)
     merged = backend.run(lambda x: jaxnorm.merge_moments(jax.vmap(jaxnorm.moments)(x)), parts)
