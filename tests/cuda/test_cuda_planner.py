@@ -120,6 +120,12 @@ def test_an_h100_reads_once_what_it_can_hold(op, model, tier):
     assert (chosen.tier, chosen.vector_bytes) == (tier, 16)
 
 
+@pytest.mark.parametrize(("op", "model"), [("backward", "ResNet, last stage"), ("forward", "UNet")])
+def test_an_h100_streams_what_clusters_would_need_128_sms_for(op, model):
+    with pretending(CARDS["H100"]):
+        assert emulator.planned(op, MODELS[model], itemsize=2)[0].tier == "streaming"
+
+
 RESNET_50 = [(112, 64), (56, 64), (56, 128), (56, 256), (28, 128), (28, 256), (28, 512)]
 RESNET_50 += [(14, 256), (14, 512), (14, 1024), (7, 512), (7, 2048)]
 

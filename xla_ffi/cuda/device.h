@@ -31,10 +31,9 @@ struct Device {
 
   // A cluster must lie within one GPC, a group of 16 to 18 SMs or fewer, whose last few SMs then
   // stay idle. The groups differ from card to card of one model, but the plans must not, so this
-  // takes an H100's shares: 120 of 132 SMs for clusters of 8, and 128 for clusters of 4.
-  constexpr int SmsFor(int cluster) const {
-    return sms - (cluster > 4 ? sms / 11 : cluster > 2 ? sms / 33 : 0);
-  }
+  // takes 120 of an H100's 132 SMs. On one H100, clusters of 4 that needed 128 took as long as two
+  // waves would.
+  constexpr int SmsFor(int cluster) const { return sms - (cluster > 2 ? sms / 11 : 0); }
 };
 
 // A card by its published limits, for planning with no driver to ask. An architecture that is not

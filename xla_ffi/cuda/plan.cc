@@ -7,7 +7,7 @@
 namespace jaxnorm::cuda {
 namespace {
 
-// These thresholds come from arithmetic, not from timings on a GPU.
+// These thresholds come from arithmetic. docs/kernels.md says how far timings bear them out.
 
 // Block sizes, the preferred first. Small ones serve tiles whose tables fill shared memory.
 constexpr int kOnChipSizes[] = {256, kOnChipThreads, 128, 64};
