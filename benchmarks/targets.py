@@ -27,7 +27,9 @@ def _share_of_copy(row: dict, ours: str) -> float | None:
     # Streaming reads x again forward, and x and dy again backward.
     forward, backward = (tier == "streaming" for tier in row["tiers"][ours])
     moved = compulsory + forward + 2 * backward
-    return (moved / figures[ours]) / (compulsory / figures["floor"])
+    # XLA gives each of the floor's results a kernel, and so reads their shared operands twice.
+    copied = compulsory + row["case"]["residual"] + 2 * row["case"]["add"]
+    return (moved / figures[ours]) / (copied / figures["floor"])
 
 
 def _large(row: dict) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import published, timing
+from benchmarks import device_time, published, timing
 from benchmarks.traffic.networks import NETWORKS
 from benchmarks.traffic.steps import CONTENDERS, MODES, Setting
 
@@ -86,10 +86,13 @@ def _start_compiling(
     return pool.submit(lambda: (program, seconds))
 
 
-def _print_rows(workload: Workload, compiled: dict[str, tuple], rounds: int) -> None:
+def _print_rows(workload: Workload, compiled: dict[str, tuple], rounds: int, clock: str) -> None:
     args = _drawn(workload.args)
     runners = {name: timing.runner_of(program, args) for name, (program, _) in compiled.items()}
-    times = timing.interleaved(runners, rounds, SAMPLE_SECONDS)
+    if clock == "device":
+        times = device_time.interleaved(runners, rounds)
+    else:
+        times = timing.interleaved(runners, rounds, SAMPLE_SECONDS)
     figures = {
         name: np.array([times[name], seconds, program.memory_analysis().temp_size_in_bytes / 1e6])
         for name, (program, seconds) in compiled.items()
@@ -112,6 +115,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="by default that of the counts")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--jobs", type=int, default=1, help="programs to compile at once, untimed")
+    parser.add_argument(
+        "--clock", choices=("host", "device"), default="host", help="device: the GPU's busy time"
+    )
     options = parser.parse_args()
     if not options.network and not options.published:
         options.network = ["ResNet-50"]
@@ -133,7 +139,7 @@ def main() -> None:
     print("| --- " * 6 + "|")
     for workload, futures in started:
         compiled = {name: future.result() for name, future in futures.items()}
-        _print_rows(workload, compiled, options.rounds)
+        _print_rows(workload, compiled, options.rounds, options.clock)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def test_targets_are_met_or_missed_by_their_worst_case():
     rows = [
         row(unet, ["cluster"] * 2, jaxnorm=1, default=2, flax=1.6, torch=3, floor=0.1),
         row(large, ["streaming"] * 2, jaxnorm=8, default=8, flax=8.4, torch=9, floor=4.5),
-        row(added, ["block", "streaming"], jaxnorm=9, default=9, flax=18, torch=9, floor=5.6),
+        row(added, ["block", "streaming"], jaxnorm=9, default=9, flax=18, torch=9, floor=6.4),
     ]
     assert report.tables(rows).splitlines()[-9:] == [
         "| UNet group norm, over Flax | jaxnorm | 1.6 | 1.600, UNet | met in 1 |",
