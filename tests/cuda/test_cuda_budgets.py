@@ -20,6 +20,7 @@ MOST_OUTSIDE_LOOPS = 0.25
 KNOWN_MISSES = {
     ("H100", "MLP BN 100000x32"): (1, 0.36),
     ("H100", "wide 1-D BN (NCL) 8x1024x1024"): (1, 0.26),
+    ("H100", "UNet GN 8x64x64x320"): (1, 0.30),  # streaming, which an H100 timed as the fastest
     ("H100", "UNet GN 2x128x128x320"): (1, 0.31),
     ("H100", "DiT adaLN 16x256x1152"): (1.07, 0.25),
     ("A100", "detection BN 2x50x84x256"): (1, 0.39),
