@@ -36,7 +36,10 @@ def _sum_of_squares(values: jax.Array, shape: Shape) -> jax.Array:
     sizes = [size for size, kept in zip(squares.shape, shape, strict=True) if size != kept]
     if len(sizes) < 2 or math.prod(sizes) <= _LONGEST_SEQUENCE:
         return total
-    rest = sum_to(squares - total / math.prod(sizes), shape)  # which stays small
+    # What is left beside the average stays small. Masked zeros would be like terms again.
+    counted = squares > 0
+    average = total / divisor(sum_to(counted.astype(total.dtype), shape))
+    rest = sum_to(jnp.where(counted, squares - average, 0), shape)
     return jnp.where(jnp.isfinite(total), total + rest, total)
 
 
