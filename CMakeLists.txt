@@ -12,6 +12,10 @@ include(cmake/Common.cmake)
 
 add_subdirectory(xla_ffi/cpu)
 nanobind_add_module(_cpu STABLE_ABI xla_ffi/cpu/module.cc)
+# nanobind's own files spend most of their time on the same headers.
+get_target_property(nanobind_library _cpu LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_cpu PRIVATE jaxnorm_cpu)
 install(TARGETS _cpu LIBRARY DESTINATION jaxnorm)
 

@@ -84,7 +84,7 @@ def test_the_pass_that_adds_two_gradients_is_within_the_budget(dtype):
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_vector_kernels_load_and_store_16_bytes(architecture):
     vector = {k: code for k, code in kernels(architecture).items() if k.form in ("vector", "plain")}
-    assert len(vector) == (len(WALKS) + len(ROWS)) * (4 + 3)  # float64 has no plain form
+    assert len(vector) == (len(WALKS) + len(ROWS)) * 2 * 3  # float64 has no vectors
     for kernel, code in vector.items():
         if kernel.name.startswith("Register"):
             assert has(code, "LDG.E.128") and has(code, STORE), kernel

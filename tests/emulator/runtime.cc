@@ -38,7 +38,7 @@ struct Kernel {
 std::map<const void*, Kernel> FindKernels() {
   std::map<const void*, Kernel> kernels;
   auto add = [&](auto function, Kernel kernel) {
-    kernels[reinterpret_cast<const void*>(function)] = kernel;
+    kernels.emplace(reinterpret_cast<const void*>(function), kernel);  // forms can share one
   };
   for (auto [type, itemsize] :
        {std::pair{Type::kF32, 4}, {Type::kBF16, 2}, {Type::kF16, 2}, {Type::kF64, 8}}) {
@@ -49,8 +49,7 @@ std::map<const void*, Kernel> FindKernels() {
       add(RowForwardKernel(type, form), {"row_forward", bytes, kRowThreads, form});
       add(RowBackwardKernel(type, form),
           {"row_backward", bytes,
-           unsigned(form == Form::kPlain && itemsize < 8 ? kRegisterBackwardThreads : kRowThreads),
-           form});
+           unsigned(form == Form::kPlain ? kRegisterBackwardThreads : kRowThreads), form});
     }
     for (int i = 0; i < kOpCount; ++i) {
       const Op op = static_cast<Op>(i);

@@ -11,6 +11,12 @@ namespace jaxnorm::cuda {
 
 inline constexpr int kVectorBytes = 16;
 
+// Of the widest vector. float64 has none: its elements are wide enough to keep memory busy, and its
+// kernels are the slowest to compile.
+JAXNORM_INLINE constexpr int MostLanes(int itemsize) {
+  return itemsize == 8 ? 1 : kVectorBytes / itemsize;
+}
+
 // Launch bounds. Both leave a thread 128 registers, which the backward of eight lanes needs.
 inline constexpr int kOnChipThreads = 512;
 inline constexpr int kStreamingThreads = 256, kStreamingBlocksPerSm = 2;
@@ -120,7 +126,7 @@ using MergeKernel = void (*)(MergeWork);
 
 // The versions in which each tile kernel is compiled.
 enum class Form {
-  kScalar,  // single elements, for odd shapes and addresses
+  kScalar,  // single elements, for odd shapes and addresses, and for float64
   kVector,  // 16-byte vectors
   // The same, with regular lanes, no mask, no float32 beside another type and no frozen statistics.
   // In half precision, just stepping over their code takes instructions that bandwidth needs.

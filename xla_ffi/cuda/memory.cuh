@@ -36,17 +36,17 @@ template <typename T, Form kForm>
 struct Flavor {
   using Element = T;
   using Value = Real<T>;
-  static constexpr int kLanes = kForm == Form::kScalar ? 1 : kVectorBytes / sizeof(T);
+  static constexpr int kLanes = kForm == Form::kScalar ? 1 : MostLanes(sizeof(T));
   static constexpr bool kPlain = kForm == Form::kPlain;
 };
 
 template <typename T, typename Choose>
 auto ChooseForm(Form form, Choose choose) {
-  if (form == Form::kScalar) return choose(Flavor<T, Form::kScalar>{});
-  if constexpr (sizeof(T) < 8) {  // float64 has instructions to spare
+  if constexpr (MostLanes(sizeof(T)) > 1) {
     if (form == Form::kPlain) return choose(Flavor<T, Form::kPlain>{});
+    if (form == Form::kVector) return choose(Flavor<T, Form::kVector>{});
   }
-  return choose(Flavor<T, Form::kVector>{});
+  return choose(Flavor<T, Form::kScalar>{});
 }
 
 // Returns choose(Flavor).

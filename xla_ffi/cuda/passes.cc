@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <numeric>
+#include <set>
 
 namespace jaxnorm::cuda {
 namespace {
@@ -105,8 +106,8 @@ void FitRounds(const Problem& problem, Op kernel, Tiling& tiling) {
 std::vector<Layout> LayoutsOf(const Problem& problem) {
   const Shape& shape = problem.shape;
   std::vector<Layout> layouts;
-  for (int vector : {kVectorBytes / problem.itemsize, 1}) {
-    if (vector > 1 && !problem.aligned) continue;
+  const int widest = problem.aligned ? MostLanes(problem.itemsize) : 1;
+  for (int vector : std::set<int, std::greater<>>{widest, 1}) {
     const int fold = vector / std::gcd<int64_t>(vector, shape.channels * shape.inner);
     const Layout rows{vector, false, fold}, runs{vector, true, 1};
     const bool long_runs = shape.inner * problem.itemsize >= kLongRunBytes;
@@ -217,10 +218,9 @@ SharedLayout SharedLayoutOf(const Problem& problem, const Device& device, Op ker
       take(problem.dy_addend && kernel == Op::kBackwardReduce, elements * problem.itemsize);
   const bool sums = kernel != Op::kApply && problem.op != Op::kBackwardApply;
   const int entry = (backward ? sizeof(GradSums<float>) : sizeof(Moments<float>)) / 4 * real;
-  // A thread keeps whole chunks of its own for the table. With fewer lanes, its slots may be
-  // smaller.
+  // A thread keeps whole chunks of its own for the table. With one lane, its slots may be smaller.
   const int table = sums * tiling.threads * tiling.layout.vector * entry;
-  const bool borrows = !on_chip || tiling.layout.vector > 2;
+  const bool borrows = !on_chip || tiling.layout.vector > 1;
   layout.lanes = borrows ? 0 : take(true, table);
   layout.bytes = std::max<int>(layout.bytes, RoundUp(table, kVectorBytes));
   const bool pulled_back = problem.dy_addend && kernel == Op::kBackwardApply;

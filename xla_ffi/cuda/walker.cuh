@@ -177,11 +177,11 @@ class Walker {
   template <typename Entry, typename Use>
   JAXNORM_DEVICE void Tabulate(const Array<Entry, V>& entries, bool by_statistics, Use use) const {
     const Tiling& tiling = work.tiling;
-    constexpr int kChunks = kStreams || V <= 2 ? 0 : (V * sizeof(Entry) + 15) / kVectorBytes;
+    constexpr int kChunks = kStreams || V == 1 ? 0 : (V * sizeof(Entry) + 15) / kVectorBytes;
     Array<uint4, Max(kChunks, 1)> kept;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) kept[i] = Shared<uint4>(0)[i * blockDim.x + threadIdx.x];
-    if (kStreams || V > 2) __syncthreads();
+    if (kStreams || V > 1) __syncthreads();
 
     const int per_cell = tiling.LanesPerCell();
     const bool by_channels = by_statistics && tiling.pools;

@@ -132,7 +132,7 @@ std::optional<RowPlan> MakePlan(const RowProblem& problem, const Device& device,
                                            : Tier::kBlock;
   plan.in_registers = holding == Holding::kParameters;
   RowTiling& tiling = plan.tiling;
-  const int lanes = kVectorBytes / problem.itemsize;
+  const int lanes = MostLanes(problem.itemsize);
   tiling.vector = problem.aligned && shape.group % lanes == 0 ? lanes : 1;
   if (shape.outer * shape.group / tiling.vector > kMostVectors) return std::nullopt;
   tiling.run = Divisor::Of(shape.group / tiling.vector);
@@ -145,7 +145,7 @@ std::optional<RowPlan> MakePlan(const RowProblem& problem, const Device& device,
 
   if (holding == Holding::kTwoRounds && !HasAsyncCopies(device.architecture)) return std::nullopt;
   // In a cluster, the general forward has one barrier for a layer norm, where this one has two.
-  const bool fits_registers = problem.plain && tiling.vector > 1 && problem.itemsize < 8;
+  const bool fits_registers = problem.plain && tiling.vector > 1;
   if (plan.in_registers && (!fits_registers || (cluster > 1 && !problem.dy))) return std::nullopt;
   const int most = plan.in_registers ? RegisterSteps(problem.dy, problem.itemsize) : INT_MAX;
 
