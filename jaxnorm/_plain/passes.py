@@ -16,31 +16,27 @@ from jaxnorm._core.sharding import like, merge_axis, split_axis
 from jaxnorm._plain import signs
 from jaxnorm._plain.statistics import about_mean, checked, divisor, square
 
-# On a CPU, XLA sums an array with fewer elements over several axes in one sequence.
+# On a CPU, XLA sums an array with fewer elements over several axes in one sequence. Where the terms
+# are alike, as of quantized data, the rounding errors then all add up.
 _LEAST_SUMMED_IN_PAIRS = 4096
-_LONGEST_SEQUENCE = 64  # whose rounding is within the variance's bound
+_LONGEST_SEQUENCE = 32  # as in XLA's own sums over one axis
+
+
+def _sum(value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """In short sequences. The axes are kept."""
+    if not isinstance(value.size, int) or value.size >= _LEAST_SUMMED_IN_PAIRS:
+        return value.sum(axes, keepdims=True)
+    if len(axes) > 1 and math.prod(value.shape[i] for i in axes) > _LONGEST_SEQUENCE:
+        return _sum(_sum(value, axes[-1:]), axes[:-1])
+    # This is exact, and keeps XLA from merging the sum with one before or after it.
+    half = (0.5 * value).sum(axes, keepdims=True)
+    return half + half
 
 
 def sum_to(value: jax.Array, shape: Shape) -> jax.Array:
     """Undoes a broadcast from `shape`."""
     axes = tuple(i for i, size in enumerate(shape) if size == 1 != value.shape[i])
-    return value.sum(axes, keepdims=True) if axes else value
-
-
-def _sum_of_squares(values: jax.Array, shape: Shape) -> jax.Array:
-    """In a long sequence of like terms, as of quantized data, the rounding errors all add up."""
-    squares = square(values)
-    total = sum_to(squares, shape)
-    if not isinstance(squares.size, int) or squares.size >= _LEAST_SUMMED_IN_PAIRS:
-        return total
-    sizes = [size for size, kept in zip(squares.shape, shape, strict=True) if size != kept]
-    if len(sizes) < 2 or math.prod(sizes) <= _LONGEST_SEQUENCE:
-        return total
-    # What is left beside the average stays small. Masked zeros would be like terms again.
-    counted = squares > 0
-    average = total / divisor(sum_to(counted.astype(total.dtype), shape))
-    rest = sum_to(jnp.where(counted, squares - average, 0), shape)
-    return jnp.where(jnp.isfinite(total), total + rest, total)
+    return _sum(value, axes) if axes else value
 
 
 def sum_like(value: jax.Array, parameter: jax.Array | None) -> jax.Array | None:
@@ -51,7 +47,8 @@ def group_total(options: Options, value: jax.Array) -> jax.Array:
     """Sums a small array over the channels of each group."""
     if options.group == 1:
         return value
-    return split_axis(value, options.axis, options.group).sum(options.axis)
+    groups = split_axis(value, options.axis, options.group)
+    return _sum(groups, (options.axis,)).squeeze(options.axis)
 
 
 def in_each_channel(options: Options, statistic: jax.Array) -> jax.Array:
@@ -190,7 +187,7 @@ def _moments(options: Options, values: jax.Array, arrays: Arrays) -> Arrays:
             _unmasked(arrays, _deviation(about, backwards))
             for backwards in (False, options.group > 1)
         )
-        sums = sum_to(first, shape), _sum_of_squares(second, shape)
+        sums = sum_to(first, shape), sum_to(square(second), shape)
         return [group_total(options, each) for each in sums]
 
     channel_sums = sum_to(values, shape)
