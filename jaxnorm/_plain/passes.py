@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,21 +17,30 @@ from jaxnorm._core.sharding import like, merge_axis, split_axis
 from jaxnorm._plain import signs
 from jaxnorm._plain.statistics import about_mean, checked, divisor, square
 
-# On a CPU, XLA sums an array with fewer elements over several axes in one sequence. Where the terms
-# are alike, as of quantized data, the rounding errors then all add up.
+# On a CPU, XLA adds in one long sequence over several axes of an array with fewer elements, and in
+# any array over the axes before a kept one. If the terms are alike, their rounding errors add up.
 _LEAST_SUMMED_IN_PAIRS = 4096
 _LONGEST_SEQUENCE = 32  # as in XLA's own sums over one axis
 
 
-def _sum(value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """In short sequences. The axes are kept."""
-    if not isinstance(value.size, int) or value.size >= _LEAST_SUMMED_IN_PAIRS:
-        return value.sum(axes, keepdims=True)
-    if len(axes) > 1 and math.prod(value.shape[i] for i in axes) > _LONGEST_SEQUENCE:
-        return _sum(_sum(value, axes[-1:]), axes[:-1])
-    # This is exact, and keeps XLA from merging the sum with one before or after it.
-    half = (0.5 * value).sum(axes, keepdims=True)
+def _apart(total: Callable[..., jax.Array], value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Halving is exact, and keeps XLA from merging this sum with one before or after it."""
+    half = total(0.5 * value, axes)
     return half + half
+
+
+def _sum(value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """In stages that XLA sums accurately. The axes are kept."""
+    whole = functools.partial(jnp.sum, keepdims=True)
+    if isinstance(value.size, int) and value.size < _LEAST_SUMMED_IN_PAIRS:
+        if len(axes) > 1 and math.prod(value.shape[i] for i in axes) > _LONGEST_SEQUENCE:
+            return _sum(_sum(value, axes[-1:]), axes[:-1])
+        return _apart(whole, value, axes)
+    kept = [i for i in range(axes[0], axes[-1]) if i not in axes and value.shape[i] != 1]
+    if not kept:
+        return whole(value, axes)
+    outer = tuple(i for i in axes if i < kept[-1])
+    return _apart(_sum, whole(value, axes[len(outer) :]), outer)
 
 
 def sum_to(value: jax.Array, shape: Shape) -> jax.Array:

@@ -56,6 +56,7 @@ OTHER_AXES = [
     Trial("batch", (2, 2, 2, 10, 24), axis=1, mask="lengths", mean=0.0),
     Trial("batch", (13, 2, 13), axis=1, dtype="bfloat16", mean=1e3, seed=2),  # three values in all
     Trial("batch", (3, 1, 3, 4, 32), axis=1, dtype="bfloat16", mean=0.0, data="ramp"),
+    Trial("batch", (4, 24, 31, 3, 2), axis=3, dtype="bfloat16", mean=0.0, data="ramp"),
     Trial("group", (1, 8, 3, 64), groups=1, dtype="bfloat16", mean=1e3, data="outliers", seed=134),
     Trial("group", (3, 9, 12, 5), axis=-2, groups=4),
     Trial("group", (3, 9, 12, 1), axis=2, groups=4, residual="float32", activation="relu"),
