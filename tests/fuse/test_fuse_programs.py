@@ -229,6 +229,7 @@ def test_values_gradients_and_statistics(seed):
         jax.clear_caches()
 
 
+@pytest.mark.jax_independent
 def test_the_programs_give_fuse_work_of_every_kind():
     with jax.enable_x64(True):
         rows = [row for s in range(90) for row in jaxnorm.explain(versions(s)[1], *arguments(s))]
