@@ -11,8 +11,7 @@ namespace jaxnorm::cuda {
 
 inline constexpr int kVectorBytes = 16;
 
-// Of the widest vector. float64 has none: its elements are wide enough to keep memory busy, and its
-// kernels are the slowest to compile.
+// Of the widest vector. float64 has none: it is rare on a GPU, and its kernels are slow to compile.
 JAXNORM_INLINE constexpr int MostLanes(int itemsize) {
   return itemsize == 8 ? 1 : kVectorBytes / itemsize;
 }
