@@ -61,17 +61,21 @@ JAXNORM_INLINE Floats FromBFloat16(Halves halves) { return BitCast<Floats>(ToHig
 // Rounds to the nearest, ties to even. A NaN is cut instead, lest its payload carry into its sign;
 // arithmetic leaves it quiet, so its high half is a NaN too.
 JAXNORM_INLINE Halves ToBFloat16(Floats values) {
-  const Words bits = BitCast<Words>(values);
 #ifdef __AVX512F__
-  const Words step = (bits & 0x10000) != 0 ? Words{} + 0x8000 : Words{} + 0x7fff;
-  return HighHalves(values == values ? bits + step : bits);
-#else
+  // Asking for each vector costs little, and another copy of the passes would lengthen the build.
+  // The instruction flushes subnormals, as XLA's arithmetic has done already.
+  if (__builtin_expect(!!__builtin_cpu_supports("avx512bf16"), 1)) {
+    Halves halves;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(values));  // never ahead of the test
+    return halves;
+  }
+#endif
+  const Words bits = BitCast<Words>(values);
   Words is_number = BitCast<Words>(values == values);
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(__AVX512F__)
   asm("" : "+x"(is_number));  // or the compiler makes a select of it, which takes thrice as long
 #endif
   return HighHalves(bits + ((0x7fff + (bits >> 16 & 1)) & is_number));
-#endif
 }
 
 // The exponents' biases differ by this much.

@@ -217,7 +217,9 @@ JAXNORM_INLINE V LoadRaw(const T* from, [[maybe_unused]] Count count) {
     memcpy(&vector, from, sizeof vector);
   } else {
 #ifdef __AVX512F__
-    const __m512i part = _mm512_maskz_loadu_epi8((uint64_t{1} << count * sizeof(T)) - 1, from);
+    const uint64_t bytes = (uint64_t{1} << count * sizeof(T)) - 1;
+    if constexpr (sizeof(V) == 32) return BitCast<V>(_mm256_maskz_loadu_epi8(bytes, from));
+    const __m512i part = _mm512_maskz_loadu_epi8(bytes, from);
     memcpy(&vector, &part, sizeof vector);
 #else
 #ifdef __AVX2__
@@ -269,9 +271,13 @@ JAXNORM_INLINE void StoreRaw(T* to, V vector, [[maybe_unused]] Count count, bool
     if (!(stream && StreamRaw(to, vector))) memcpy(static_cast<void*>(to), &vector, sizeof vector);
   } else {
 #ifdef __AVX512F__
-    __m512i part{};
-    memcpy(&part, &vector, sizeof vector);
-    _mm512_mask_storeu_epi8(to, (uint64_t{1} << count * sizeof(T)) - 1, part);
+    // At V's own width: widening it would go through the stack, and stall.
+    const uint64_t bytes = (uint64_t{1} << count * sizeof(T)) - 1;
+    if constexpr (sizeof(V) == 64) {
+      _mm512_mask_storeu_epi8(to, bytes, BitCast<__m512i>(vector));
+    } else {
+      _mm256_mask_storeu_epi8(to, bytes, BitCast<__m256i>(vector));
+    }
 #else
     char part[kVectorBytes] = {};
     memcpy(part, &vector, sizeof vector);
