@@ -152,7 +152,7 @@ struct Formula<Activation::kElu, M, V, R> {
 template <typename M, typename V, typename R>
 struct Formula<Activation::kRelu6, M, V, R> {
   JAXNORM_FORMULA V Value(V z) const { return M::AtMost(M::AtLeast(z, 0), 6); }
-  JAXNORM_FORMULA V Pull(V z, V dy) const { return (z > 0) & (z < 6) ? dy : V{}; }
+  JAXNORM_FORMULA V Pull(V z, V dy) const { return ((z > 0) & (z < 6)) ? dy : V{}; }
 };
 
 template <typename M, typename V, typename R>
