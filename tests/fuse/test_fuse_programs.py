@@ -14,6 +14,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from lookalikes import KNOWN, LOOKALIKES
+from numpy.testing import assert_array_equal
 from spellings import NEAR_MISSES, WRITTEN_OUT
 
 import jaxnorm
@@ -224,7 +225,11 @@ def test_values_gradients_and_statistics(seed):
         )
         rounds = "f32[" in str(jax.make_jaxpr(plain)(*args))
         jax.extend.core.check_jaxpr(jax.make_jaxpr(fused)(*args).jaxpr)
-    assert_close(actual, expected, 1e-4 if rounds else 1e-9)
+    for found, right in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        # A few programs have no derivative, as when they take the deviation of a constant.
+        defined = ~np.isnan(right)
+        assert_array_equal(~np.isnan(found), defined)
+        assert_close(*(np.asarray(a)[defined] for a in (found, right)), 1e-4 if rounds else 1e-9)
     if seed % 50 == 0:
         jax.clear_caches()
 
